@@ -1,0 +1,49 @@
+"""Edit a vision-language model's MLP weights so that it names fewer objects that are not in the picture."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hime_core.comparison import compare as compare
+    from hime_core.data.datasets import Sample as Sample
+    from hime_core.data.datasets import read_dataset as read_dataset
+    from hime_core.data.images import load_image as load_image
+    from hime_core.editing.edit import Edit as Edit
+    from hime_core.editing.export import export as export
+    from hime_core.editing.fitting import fit as fit
+    from hime_core.editing.profile import Profile as Profile
+    from hime_core.editing.profile import shipped_profile as shipped_profile
+    from hime_core.errors import HimeError as HimeError
+    from hime_core.evaluation.chair import Chair as Chair
+    from hime_core.evaluation.runner import evaluate as evaluate
+    from hime_core.evaluation.tuning import tune as tune
+    from hime_core.models.loading import load as load
+    from hime_core.models.vlm import VLM as VLM
+    from hime_core.objects.detector import Detector as Detector
+
+# Names resolve on first use, so that scoring and `hime --help` never wait for torch.
+_HOMES = {
+    "Chair": "evaluation.chair",
+    "Detector": "objects.detector",
+    "Edit": "editing.edit",
+    "HimeError": "errors",
+    "Profile": "editing.profile",
+    "Sample": "data.datasets",
+    "VLM": "models.vlm",
+    "compare": "comparison",
+    "evaluate": "evaluation.runner",
+    "export": "editing.export",
+    "fit": "editing.fitting",
+    "load": "models.loading",
+    "load_image": "data.images",
+    "read_dataset": "data.datasets",
+    "shipped_profile": "editing.profile",
+    "tune": "evaluation.tuning",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

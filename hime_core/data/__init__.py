@@ -1,0 +1,1 @@
+"""Photos, datasets and caption pairs."""

@@ -1,0 +1,179 @@
+"""Datasets: our JSON Lines, LURE's pair files, COCO's annotation files, or a folder of photos."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from pydantic import AliasChoices, BaseModel, Field, model_validator
+
+from hime_core.data.images import list_images
+from hime_core.data.records import Id, Record, Text, canonical_id, read_records, refuse_duplicates
+from hime_core.errors import HimeError
+from hime_core.files import PathLike
+from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One photo and what is known about it. `objects` is None without labels, and empty if nothing is there."""
+
+    image: Path
+    image_id: str
+    objects: frozenset[str] | None = None
+    unsure: frozenset[str] = frozenset()
+    captions: tuple[str, ...] = ()
+    truthful: str | None = None
+    hallucinated: str | None = None
+    where: str = field(default="", compare=False)
+
+
+class _Line(BaseModel):
+    image: Text
+    image_id: Id | None = None
+    objects: list[str] | None = None
+    unsure: list[str] = []
+    captions: list[Text] | None = None
+    truthful: Text | None = Field(None, validation_alias=AliasChoices("truthful", "value"))
+    hallucinated: Text | None = Field(None, validation_alias=AliasChoices("hallucinated", "h_value"))
+
+    @model_validator(mode="after")
+    def _whole_pair(self) -> Self:
+        if (self.truthful is None) != (self.hallucinated is None):
+            raise ValueError("a pair needs both a truthful and a hallucinated caption")
+        return self
+
+
+class _CocoImage(BaseModel):
+    id: Id
+    file_name: Text
+
+
+class _CocoAnnotation(BaseModel):
+    image_id: Id
+    category_id: int | None = None
+    caption: Text | None = None
+
+
+class _CocoCategory(BaseModel):
+    id: int
+    name: str
+
+
+class _CocoFile(BaseModel):
+    images: list[_CocoImage]
+    annotations: list[_CocoAnnotation]
+    categories: list[_CocoCategory] = []
+
+
+def read_dataset(
+    path: PathLike, images: PathLike | None = None, *, vocabulary: Vocabulary | None = None
+) -> list[Sample]:
+    """Read a dataset and check that its photos exist. `images` is their folder, if not the file's own."""
+    path = Path(path)
+    if path.is_dir():
+        photos = list_images(path)
+        if not photos:
+            raise HimeError(f"{path} holds no photos.")
+        return [Sample(photo, photo.relative_to(path).as_posix(), where=str(photo)) for photo in photos]
+    folders = photo_folders(path, images)
+    return [
+        replace(sample, image=find_photo(sample.image, folders, sample.where))
+        for sample in parse_samples(path, read_records(path), vocabulary or coco_vocabulary())
+    ]
+
+
+def is_coco(records: list[Record]) -> bool:
+    return len(records) == 1 and isinstance(records[0].value, dict) and "annotations" in records[0].value
+
+
+def parse_samples(path: Path, records: list[Record], vocabulary: Vocabulary) -> list[Sample]:
+    """The samples of a file, with their photos' paths as written."""
+    if is_coco(records):
+        samples = _coco_samples(path, records[0].parse(_CocoFile), vocabulary)
+    else:
+        samples = [_line_sample(record, vocabulary) for record in records]
+    # A pair file may hold several pairs for one photo; nothing else may name a photo twice.
+    refuse_duplicates(((s.image_id, s.where) for s in samples if s.truthful is None), "image id")
+    return samples
+
+
+def photo_folders(path: Path, images: PathLike | None) -> list[Path]:
+    """Where to look for photos: beside the file, then where COCO's own layout keeps them."""
+    if images is not None:
+        return [Path(images)]
+    home, split = path.absolute().parent, path.stem.rpartition("_")[2]
+    return [home, home / "images", home / split, home.parent / split, home.parent / "images"]
+
+
+def find_photo(name: Path, folders: list[Path], where: str) -> Path:
+    for folder in folders:
+        if (folder / name).is_file():
+            return folder / name
+    raise HimeError(f"{where}: the photo {name} is not in {folders[0]}; name the photos' folder with --images.")
+
+
+def labels(names: Iterable[str], vocabulary: Vocabulary, where: str) -> frozenset[str]:
+    """The categories that labels stand for, in any case or as a synonym."""
+    categories = set()
+    for name in names:
+        if (category := vocabulary.category(name)) is None:
+            raise HimeError(f"{where}: the label {name!r} is none of the vocabulary's categories or their synonyms.")
+        categories.add(category)
+    return frozenset(categories)
+
+
+def require_labels(samples: Iterable[Sample], purpose: str) -> None:
+    for sample in samples:
+        if sample.objects is None:
+            raise HimeError(f"{sample.where}: {purpose} needs each photo's `objects`; `hime label` can add them.")
+
+
+def _line_sample(record: Record, vocabulary: Vocabulary) -> Sample:
+    line = record.parse(_Line)
+    image = Path(line.image.replace("\\", "/"))
+    name = canonical_id(image.name)
+    return Sample(
+        image=image,
+        image_id=line.image_id or (name if name.isdigit() and len(image.stem) >= 12 else image.as_posix()),
+        objects=None if line.objects is None else labels(line.objects, vocabulary, record.where),
+        unsure=labels(line.unsure, vocabulary, record.where),
+        captions=tuple(line.captions or ()),
+        truthful=line.truthful,
+        hallucinated=line.hallucinated,
+        where=record.where,
+    )
+
+
+def _coco_samples(path: Path, coco: _CocoFile, vocabulary: Vocabulary) -> list[Sample]:
+    """CHAIR's ground truth joins the instances and the captions file, so either one brings in the other."""
+    files = [coco]
+    for this, other in (("instances", "captions"), ("captions", "instances")):
+        if this in path.name and (sibling := path.with_name(path.name.replace(this, other))).is_file():
+            files.append(read_records(sibling)[0].parse(_CocoFile))
+    names = {category.id: category.name for file in files for category in file.categories}
+    objects: dict[str, set[str]] = {image.id: set() for image in coco.images}
+    captions: dict[str, list[str]] = {image.id: [] for image in coco.images}
+    for file in files:
+        for note in file.annotations:
+            if note.image_id not in objects:
+                if file is coco:
+                    raise HimeError(f"{path}: an annotation names image {note.image_id}, which the file does not list.")
+            elif note.caption is not None:
+                captions[note.image_id].append(note.caption)
+                objects[note.image_id].update(mention.object for mention in vocabulary.find(note.caption))
+            elif note.category_id in names:
+                objects[note.image_id] |= labels([names[note.category_id]], vocabulary, str(path))
+            else:
+                raise HimeError(f"{path}: image {note.image_id} has the unlisted category {note.category_id}.")
+    labelled = any(note.caption is None for file in files for note in file.annotations)
+    return [
+        Sample(
+            image=Path(image.file_name),
+            image_id=image.id,
+            objects=frozenset(objects[image.id]) if labelled else None,
+            captions=tuple(captions[image.id]),
+            where=f"{path}, image {image.id}",
+        )
+        for image in coco.images
+    ]

@@ -1,0 +1,88 @@
+"""The one photo loader: any common format in, the picture a person sees out."""
+
+import hashlib
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageCms, ImageOps
+
+from hime_core.defaults import MAX_PIXELS
+from hime_core.errors import HimeError, first_line
+from hime_core.files import PathLike
+
+pillow_heif.register_heif_opener()
+
+ImageLike = Image.Image | PathLike
+
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".gif", ".bmp", ".tif", ".tiff")
+LONGEST_SIDE = 2048  # the most that any supported processor keeps
+
+
+def load_image(source: ImageLike) -> Image.Image:
+    """Return an upright sRGB picture, with transparency on white and no side over 2,048 pixels."""
+    if isinstance(source, Image.Image):
+        return _as_seen(source)
+    name = Path(source).name
+    too_large = HimeError(f"{name} has more than {MAX_PIXELS // 10**6} megapixels; scale it down first.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(source)
+        with image:
+            if image.width * image.height <= MAX_PIXELS:
+                return _as_seen(image)
+    except Image.DecompressionBombError:
+        pass
+    except FileNotFoundError:
+        raise HimeError(f"There is no photo at {source}.") from None
+    except Image.UnidentifiedImageError:
+        raise HimeError(f"{name} is not an image in a format that can be read.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, ImageCms.PyCMSError) as error:
+        raise HimeError(f"{name} cannot be read as a photo: {first_line(error)}") from error
+    raise too_large
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    icc = image.info.get("icc_profile")
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if image.mode != "CMYK":
+        image = image.convert("RGB")
+    image.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.LANCZOS)
+    if icc and icc[16:20].strip() == image.mode.encode():  # the header names the profile's colour space
+        srgb = ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, io.BytesIO(icc), srgb, outputMode="RGB") or image
+    picture = Image.new("RGB", image.size, "white")
+    picture.paste(image.convert("RGB"), mask=alpha.resize(image.size) if alpha else None)
+    return picture
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The photos in a folder and below it, passing over hidden and stray files."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in SUFFIXES
+        and path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+
+
+def file_digest(path: Path) -> str:
+    """Equal only for byte-for-byte copies."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def sketch(path: Path) -> str:
+    """A 64-bit difference hash, which barely changes when a photo is resized or saved again."""
+    grey = np.asarray(load_image(path).convert("L").resize((9, 8), Image.Resampling.BOX))
+    return np.packbits(grey[:, 1:] > grey[:, :-1]).tobytes().hex()
+
+
+def look_alike(first_sketch: str, second_sketch: str) -> bool:
+    return (int(first_sketch, 16) ^ int(second_sketch, 16)).bit_count() <= 12

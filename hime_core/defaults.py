@@ -1,0 +1,15 @@
+"""Defaults and limits shared by the Python interface, the command line and the app."""
+
+MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+DETECTOR = "facebook/detr-resnet-50"
+PROMPT = "Please describe this image in detail."
+NEW_TOKENS = 64
+RANK = 32
+
+MAX_NEW_TOKENS = 4096
+MAX_BEAMS = 16
+MAX_PROMPT_CHARACTERS = 4000
+MAX_PIXELS = 120_000_000
+MAX_UPLOAD_MB = 100
+MAX_QUEUE = 64
+UPLOAD_LIFETIME_SECONDS = 3600

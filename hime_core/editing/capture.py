@@ -1,0 +1,128 @@
+"""Capturing attention histograms and pooled hidden states with hooks, one layer at a time.
+
+Attention is causal, so a pair's two captions share the rows of their prompt: it runs once. Each layer's
+attention map is reduced to a histogram and column sums before the next layer runs.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+from hime_core.editing.his import BINS
+from hime_core.errors import HimeError
+from hime_core.models.forcing import caption_tokens, prefill
+from hime_core.models.inputs import Query
+from hime_core.models.vlm import VLM
+
+# Algorithm 1's attention-weighted mean, the same without the first token, and Nullu's plain mean.
+POOLINGS = ("attention", "attention-without-sink", "mean")
+_ATTENTION = "hime_head_mean"
+
+
+class Capture(NamedTuple):
+    counts: torch.Tensor  # (captions, layers, bins)
+    features: torch.Tensor  # (captions, poolings, layers, width)
+
+
+class _Rows(NamedTuple):
+    """What some rows of one layer's attention map come to."""
+
+    counts: torch.Tensor  # of the entries between real tokens
+    columns: torch.Tensor  # attention received by each key
+    hidden: torch.Tensor  # the block's output at these rows
+
+
+def _head_mean_attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor,
+    scaling: float,
+    softcap: float | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Attention with scores in fp32, which returns the mean over heads as its weights."""
+    groups = query.shape[1] // key.shape[1]
+    scores = query.float() @ key.float().repeat_interleave(groups, 1).mT * scaling
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    weights = scores.masked_fill_(attention_mask < 0, torch.finfo(scores.dtype).min).softmax(-1)
+    output = weights.to(value.dtype) @ value.repeat_interleave(groups, 1)
+    return output.transpose(1, 2).contiguous(), weights.mean(1)
+
+
+AttentionInterface.register(_ATTENTION, _head_mean_attention)
+AttentionMaskInterface.register(_ATTENTION, eager_mask)  # without this the mask is None, and attention not causal
+
+
+@torch.no_grad()
+def capture(vlm: VLM, queries: Sequence[Query], *sides: Sequence[str]) -> list[Capture]:
+    """For each list in `sides`, capture its captions, the nth one following the nth query."""
+    with vlm.editing():
+        prompt: dict[int, _Rows] = {}
+        prompt_mask = vlm.encoder.collate(queries)["attention_mask"].bool()
+        with _watching(vlm, prompt_mask, prompt_mask, prompt.__setitem__):
+            prefix = prefill(vlm, queries)
+        captures = []
+        for texts in sides:
+            ids, mask = caption_tokens(vlm, texts)
+            keys = torch.cat([prompt_mask, mask], dim=1)
+            layers: list[tuple[torch.Tensor, torch.Tensor]] = []
+            with _watching(vlm, mask, keys, partial(_join, layers, prompt, keys)):
+                prefix.follow(ids, mask)
+            counts, features = zip(*layers, strict=True)
+            captures.append(Capture(torch.stack(counts, 1).cpu(), torch.stack(features, 2).cpu()))
+        return captures
+
+
+def _join(
+    layers: list[tuple[torch.Tensor, torch.Tensor]], prompt: dict[int, _Rows], keys: torch.Tensor, index: int, rows: _Rows
+) -> None:
+    """Put a layer's caption rows below its prompt rows, and add the whole map's result to `layers`."""
+    before = prompt[index]
+    length = keys.sum(1, keepdim=True)
+    counts = before.counts + rows.counts
+    counts[:, :1] += length**2 - counts.sum(1, keepdim=True)  # the zeros where the prompt would look ahead
+    columns = rows.columns.clone()
+    columns[:, : before.columns.shape[1]] += before.columns
+    without_sink = columns.scatter(1, keys.long().argmax(1, keepdim=True), 0.0)
+    weights = torch.stack([columns, without_sink, keys.float()], dim=1)
+    features = weights / weights.sum(-1, keepdim=True) @ torch.cat([before.hidden, rows.hidden], dim=1).float()
+    if not features.isfinite().all():
+        raise HimeError(f"Layer {index} gave values that are not finite; load the model in bf16 or fp32.")
+    layers.append((counts, features))
+
+
+@contextmanager
+def _watching(
+    vlm: VLM, rows: torch.Tensor, keys: torch.Tensor, receive: Callable[[int, _Rows], None]
+) -> Iterator[None]:
+    """Hand each layer's reduced attention and output to `receive`. `rows` and `keys` mark the real tokens."""
+    real = rows[:, :, None] & keys[:, None, :]
+    offsets = torch.arange(len(rows), device=rows.device)[:, None, None] * (BINS + 1)
+    reduced: list[torch.Tensor] = []
+
+    def after_attention(module: Any, args: Any, output: tuple[torch.Tensor, torch.Tensor]) -> Any:
+        attention = output[1].masked_fill(~real, 0.0)
+        bins = (attention * BINS).long().clamp_(0, BINS - 1).masked_fill_(~real, BINS)  # padding has its own bin
+        counts = (bins + offsets).flatten().bincount(minlength=len(rows) * (BINS + 1))
+        reduced[:] = counts.view(len(rows), -1)[:, :BINS], attention.sum(1)
+        return output[0], None
+
+    def after_layer(index: int, module: Any, args: Any, output: torch.Tensor) -> None:
+        receive(index, _Rows(reduced[0], reduced[1], output.masked_fill(~rows[:, :, None], 0.0)))
+
+    config = vlm.decoder.config
+    with ExitStack() as undo:
+        undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+        config._attn_implementation = _ATTENTION
+        for index, layer in enumerate(vlm.layers):
+            undo.enter_context(layer.self_attn.register_forward_hook(after_attention))
+            undo.enter_context(layer.register_forward_hook(partial(after_layer, index)))
+        yield

@@ -1,0 +1,162 @@
+"""The one slow step: from calibration photos to a profile."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+
+from hime_core import defaults
+from hime_core.data.datasets import Sample, require_labels
+from hime_core.data.images import file_digest, sketch
+from hime_core.data.pairs import Pair, PairBuilder
+from hime_core.editing import grounded, his, object_mass
+from hime_core.editing.capture import capture
+from hime_core.editing.profile import GROUNDED_STEP, LayerScores, Profile, pair_subspaces
+from hime_core.editing.provenance import CalibrationPhoto, Provenance
+from hime_core.editing.settings import PairStyle
+from hime_core.editing.subspaces import Subspace, leading_directions
+from hime_core.errors import HimeError
+from hime_core.models.inputs import Query
+from hime_core.models.vlm import MAX_ROWS, VLM
+from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.progress import batches
+
+_CAPTURE_ROWS = 16
+_GRADIENT_ROWS = 8
+
+_CHOICES = {
+    "attention": "softmax weights in fp32, averaged over heads",
+    "histogram": f"{his.BINS} equal bins on [0, 1] over all J x J entries, padding left out, pooled over pairs",
+    "smoothing": f"{his.SMOOTHING:g} added to every bin before normalising",
+    "his_complement": "1 minus HIS min-max scaled over all decoder layers",
+    "pooling": "column mean of the attention map (hime); plain mean over all tokens (nullu)",
+    "hidden_state": "the decoder block's output, before any final norm, not centred",
+    "matrices": "W_up @ N and N @ W_down in torch's layout; gate_proj untouched",
+    "layers": "counted from 0, half-open ranges",
+}
+
+
+def fit(
+    vlm: VLM,
+    samples: Sequence[Sample],
+    *,
+    prompt: str = defaults.PROMPT,
+    pairs: Sequence[str] = (),
+    max_pairs: int | None = None,
+    with_grounded: bool = True,
+    vocabulary: Vocabulary | None = None,
+    seed: int = 0,
+) -> Profile:
+    """Fit HIS and every method's directions.
+
+    `pairs` names the pair styles: by default `given` if the dataset has pairs, else `swap`. At most `max_pairs`
+    of each are used. `grounded` is fitted if every photo has labels.
+    """
+    vocabulary = vocabulary or coco_vocabulary()
+    styles = _styles(samples, pairs)
+    if max_pairs is not None and max_pairs < 1:
+        raise HimeError("The number of pairs must be at least 1.")
+    photos = [
+        CalibrationPhoto(image_id=sample.image_id, digest=file_digest(sample.image), sketch=sketch(sample.image))
+        for batch in batches(samples, 64, "Checking photos")  # a bad photo stops the fit before the slow part
+        for sample in batch
+    ]
+    with_grounded = with_grounded and all(sample.objects is not None for sample in samples)
+    captions = _own_captions(vlm, samples, prompt) if with_grounded or "own" in styles else []
+    builder = PairBuilder(samples, vocabulary, lambda text: len(vlm.answer_ids(text)), seed)
+
+    scores: dict[PairStyle, LayerScores] = {}
+    subspaces: dict[str, Subspace] = {}
+    counts: dict[PairStyle, int] = {}
+    for style in styles:
+        built = _build_pairs(style, samples, captions, builder)[:max_pairs]
+        scores[style], directions = _fit_pairs(vlm, built, prompt, seed, f"Capturing {style} pairs")
+        subspaces |= zip(pair_subspaces(style), directions, strict=True)
+        counts[style] = len(built)
+    choices: dict[str, Any] = {**_CHOICES, "vocabulary": vocabulary.name}
+    if with_grounded:
+        subspaces["grounded"] = _gather(vlm, samples, captions, prompt, vocabulary, seed).solve()
+        choices["grounded"] = {
+            "present": grounded.PRESENT,
+            "vague": grounded.VAGUE,
+            "damping": grounded.DAMPING,
+            "step": GROUNDED_STEP,
+            "repeat_weight": object_mass.REPEAT_WEIGHT,
+            "person_weight": object_mass.PERSON_WEIGHT,
+            "caption_tokens": defaults.NEW_TOKENS,
+        }
+    provenance = Provenance(
+        model=vlm.identity, precision=vlm.precision, prompt=prompt, photos=photos, pairs=counts, choices=choices, seed=seed
+    )
+    return Profile(provenance, scores, subspaces)
+
+
+def _styles(samples: Sequence[Sample], asked: Sequence[Any]) -> list[PairStyle]:
+    if not samples:
+        raise HimeError("There are no photos to fit on.")
+    styles = list(dict.fromkeys(asked)) or ["given" if any(sample.truthful for sample in samples) else "swap"]
+    for style in styles:
+        if style not in get_args(PairStyle):
+            raise HimeError(f"The pair style must be one of {', '.join(get_args(PairStyle))}, not {style!r}.")
+        if style != "given":
+            require_labels(samples, "building pairs")
+        elif unpaired := next((sample for sample in samples if sample.truthful is None), None):
+            raise HimeError(f"{unpaired.where}: no pair is given; add one, or build all pairs with --pairs swap.")
+    return styles
+
+
+def encode_all(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[Query]:
+    return [vlm.encode(sample.image, prompt, persist=True) for sample in samples]
+
+
+def _own_captions(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[str]:
+    return [
+        text
+        for batch in batches(samples, MAX_ROWS, "Captioning")
+        for text in vlm.answer(encode_all(vlm, batch, prompt), None, defaults.NEW_TOKENS)
+    ]
+
+
+def _build_pairs(
+    style: PairStyle, samples: Sequence[Sample], captions: list[str], builder: PairBuilder
+) -> list[tuple[Sample, Pair]]:
+    pairs: list[Pair | None]
+    if style == "given":
+        pairs = [Pair(sample.truthful or "", sample.hallucinated or "") for sample in samples]
+    elif style == "own":
+        pairs = list(map(builder.own, samples, captions))
+    else:
+        pairs = list(map(builder.swap if style == "swap" else builder.add, samples))
+    built = [(sample, pair) for sample, pair in zip(samples, pairs, strict=True) if pair]
+    if not built:
+        raise HimeError(f"No {style} pair can be built: no caption names an object that its photo is labelled with.")
+    return built
+
+
+def _fit_pairs(
+    vlm: VLM, pairs: list[tuple[Sample, Pair]], prompt: str, seed: int, description: str
+) -> tuple[LayerScores, list[Subspace]]:
+    pairs = sorted(pairs, key=lambda item: len(item[1].hallucinated))  # like lengths together waste less on padding
+    longest = len(encode_all(vlm, [pairs[-1][0]], prompt)[0]) + len(vlm.answer_ids(pairs[-1][1].hallucinated))
+    truthful, hallucinated, differences = [], [], []
+    for batch in batches(pairs, min(_CAPTURE_ROWS, vlm.rows_that_fit(longest, copies=6)), description):
+        queries = encode_all(vlm, [sample for sample, _ in batch], prompt)
+        true, false = capture(vlm, queries, *zip(*(pair for _, pair in batch), strict=True))
+        truthful.append(true.counts)
+        hallucinated.append(false.counts)
+        differences.append(true.features - false.features)
+    p, q = torch.cat(truthful).double().numpy(), torch.cat(hallucinated).double().numpy()
+    scores = LayerScores(his.his(p.sum(0), q.sum(0)), *his.interval(p, q, seed))
+    return scores, [leading_directions(pooled) for pooled in torch.cat(differences).unbind(1)]
+
+
+def _gather(
+    vlm: VLM, samples: Sequence[Sample], captions: list[str], prompt: str, vocabulary: Vocabulary, seed: int
+) -> grounded.Statistics:
+    statistics = grounded.Statistics(vlm, vocabulary, seed)
+    spoken = [(sample, caption) for sample, caption in zip(samples, captions, strict=True) if caption]
+    longest = len(encode_all(vlm, samples[:1], prompt)[0]) + defaults.NEW_TOKENS
+    for batch in batches(spoken, min(_GRADIENT_ROWS, vlm.rows_that_fit(longest, copies=8)), "Taking gradients"):
+        photos, texts = zip(*batch, strict=True)
+        statistics.add(encode_all(vlm, photos, prompt), texts, photos)
+    return statistics

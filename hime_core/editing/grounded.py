@@ -1,0 +1,99 @@
+"""`grounded`, this project's extension: directions from where the model puts probability on absent objects.
+
+One natural-gradient step on `log H - PRESENT log T + VAGUE log V`, cut to low rank. See docs/method.md.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from hime_core.data.datasets import Sample
+from hime_core.defaults import RANK
+from hime_core.editing.object_mass import Mass, ObjectTokens
+from hime_core.editing.subspaces import Subspace
+from hime_core.errors import HimeError
+from hime_core.models.forcing import caption_tokens, prefill
+from hime_core.models.inputs import Query
+from hime_core.models.vlm import VLM
+from hime_core.objects.vocabulary import Vocabulary
+from hime_core.progress import Bar
+
+PRESENT = 1.0
+VAGUE = 0.25
+DAMPING = 0.1  # of the mean eigenvalue
+FISHER_TOKENS_PER_DIMENSION = 24  # F settles long before the gradients do, and each sample costs a backward pass
+
+
+class Statistics:
+    """Five (width, width) matrices a layer, however many photos go in."""
+
+    def __init__(self, vlm: VLM, vocabulary: Vocabulary, seed: int) -> None:
+        self._vlm, self._tokens = vlm, ObjectTokens(vlm, vocabulary)
+        self._generator = torch.Generator(vlm.device).manual_seed(seed)
+        shape = (vlm.identity.depth, vlm.identity.width, vlm.identity.width)
+        self.moments = torch.zeros(len(Mass._fields), *shape, device=vlm.device)  # M_H, M_T, M_V
+        self.totals = torch.zeros(len(Mass._fields), device=vlm.device)  # H, T, V
+        self.covariance = torch.zeros(shape, device=vlm.device)
+        self.fisher = torch.zeros(shape, device=vlm.device)
+        self.positions = self.fisher_positions = 0
+
+    def add(self, queries: Sequence[Query], captions: Sequence[str], samples: Sequence[Sample]) -> None:
+        vlm = self._vlm
+        ids, mask = caption_tokens(vlm, captions)
+        outputs: list[torch.Tensor] = []
+
+        def keep(module: Any, args: Any, output: torch.Tensor) -> None:
+            outputs.append(output.requires_grad_())
+
+        with vlm.editing(), torch.enable_grad():
+            prefix = prefill(vlm, queries)
+            with ExitStack() as hooks:
+                for layer in vlm.layers:
+                    hooks.enter_context(layer.mlp.down_proj.register_forward_hook(keep))
+                log_probs = vlm.model.get_output_embeddings()(prefix.follow(ids, mask)).float().log_softmax(-1)
+            probs = log_probs.exp()
+            if not probs.isfinite().all():
+                raise HimeError("The model gave probabilities that are not finite; load it in bf16 or fp32.")
+            ys = [output.detach()[mask].float() for output in outputs]
+
+            def gradients(objective: torch.Tensor) -> list[torch.Tensor]:
+                return [g[mask].float() for g in torch.autograd.grad(objective, outputs, retain_graph=True)]
+
+            for index, mass in enumerate(self._tokens.mass(probs, ids, mask, samples)):
+                self.totals[index] += mass.detach()
+                _accumulate(self.moments[index], gradients(mass), ys)
+            _accumulate(self.covariance, ys, ys)
+            self.positions += len(ys[0])
+            if self.fisher_positions < FISHER_TOKENS_PER_DIMENSION * vlm.identity.width:
+                cumulative = probs.detach().cumsum(-1)
+                draws = torch.rand(*ids.shape, 1, device=vlm.device, generator=self._generator) * cumulative[..., -1:]
+                fs = gradients(log_probs.gather(-1, torch.searchsorted(cumulative, draws))[mask].sum())
+                _accumulate(self.fisher, fs, fs)
+                self.fisher_positions += len(ys[0])
+
+    def solve(self, present: float = PRESENT, vague: float = VAGUE) -> Subspace:
+        if not self.totals[0] > 0:
+            raise HimeError("`grounded` found nothing to learn from: no object is known to be absent from any photo.")
+        scales = 1 / self.totals.clamp(min=1e-12)
+        layers = []
+        for layer in Bar(range(len(self.fisher)), desc="Solving layers"):
+            m_h, m_t, m_v = (self.moments[:, layer] * scales[:, None, None]).cpu().double()
+            whiten_in = _inverse_root(self.covariance[layer] / self.positions)
+            whiten_out = _inverse_root(self.fisher[layer] / self.fisher_positions)
+            u, values, vh = torch.linalg.svd(whiten_out @ (m_h - present * m_t + vague * m_v) @ whiten_in)
+            read = vh[:RANK] @ whiten_in
+            write = (whiten_out @ u[:, :RANK] * values[:RANK]).T
+            layers.append((read, values[:RANK], write))
+        return Subspace(*(torch.stack(part).float() for part in zip(*layers, strict=True)))
+
+
+def _accumulate(sums: torch.Tensor, left: list[torch.Tensor], right: list[torch.Tensor]) -> None:
+    for total, a, b in zip(sums, left, right, strict=True):
+        total.addmm_(a.T, b)
+
+
+def _inverse_root(matrix: torch.Tensor) -> torch.Tensor:
+    values, vectors = torch.linalg.eigh(matrix.cpu().double())
+    return vectors * (values.clamp(min=0) + DAMPING * values.mean()).rsqrt() @ vectors.T

@@ -1,0 +1,201 @@
+"""A profile: everything that fitting learnt about one model, in one safetensors file."""
+
+import json
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from hime_core.editing.his import Array, complement
+from hime_core.editing.edit import Edit, Factors, Site
+from hime_core.editing.provenance import ModelIdentity, Provenance, Tuned
+from hime_core.editing.settings import METHODS, Method, PairStyle, Setting, untuned
+from hime_core.editing.subspaces import Subspace, random_directions
+from hime_core.errors import HimeError, first_line
+from hime_core.files import ASSETS, PathLike, staged
+
+FORMAT_VERSION = 1
+GROUNDED_STEP = 2.0  # the first-order drop in its objective at strength 1
+
+
+class LayerScores(NamedTuple):
+    his: Array
+    low: Array
+    high: Array
+
+
+def subspace_name(method: Method, pairs: PairStyle | None = None, sink: str = "keep") -> str:
+    return "/".join(filter(None, (method, pairs, "without-sink" if sink == "drop" else None)))
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    provenance: Provenance
+    scores: dict[PairStyle, LayerScores] = field(repr=False)
+    subspaces: dict[str, Subspace] = field(repr=False)
+
+    @property
+    def model(self) -> ModelIdentity:
+        return self.provenance.model
+
+    @property
+    def pair_styles(self) -> list[PairStyle]:
+        return list(self.provenance.pairs)
+
+    @property
+    def his(self) -> Array:
+        """HIS of each layer, under the first pair style."""
+        return self.scores[self.pair_styles[0]].his
+
+    @property
+    def his_complement(self) -> Array:
+        return complement(self.his)
+
+    @property
+    def methods(self) -> list[Method]:
+        return [method for method in METHODS if method != "grounded" or method in self.subspaces]
+
+    @property
+    def default_method(self) -> Method:
+        """The tuned method that hallucinated least among those that beat the original; else the first one."""
+        winners = {m: tuned.measured.edited["chair_i"] or 0.0 for m, tuned in self.provenance.tuned.items() if tuned.beats_original}
+        return min(winners, key=winners.__getitem__, default=self.methods[0])
+
+    def setting(self, method: str | None = None, *, paper: bool = False, **changes: Any) -> Setting:
+        """The method's tuned setting, or with `paper` its published one, with `changes` that are not None."""
+        name = method or ("hime" if paper else self.default_method)
+        if name not in self.methods:
+            remedy = "; fit a profile on labelled photos to get it" if name in METHODS else ""
+            raise HimeError(f"The profile has {', '.join(self.methods)}, but no method {name!r}{remedy}.")
+        tuned = None if paper else self.provenance.tuned.get(name)
+        setting = (tuned.setting if tuned else untuned(name, self.model.depth)).but(**changes)
+        setting = setting.but(pairs=setting.pairs or self.pair_styles[0])
+        rank = self.subspace(setting).read.shape[1]
+        if changes.get("k") is None:
+            setting = setting.but(k=min(setting.k, rank))
+        if setting.k > rank:
+            raise HimeError(f"k is {setting.k}, but the profile holds {rank} directions a layer; use {rank} or fewer.")
+        if setting.layers[1] > self.model.depth:
+            raise HimeError(f"The layers end at {setting.layers[1]}, but the model has only {self.model.depth}.")
+        if name == "grounded" and setting.target != "down":
+            raise HimeError("`grounded` edits down_proj alone, so its target must be `down`.")
+        return setting
+
+    def subspace(self, setting: Setting) -> Subspace:
+        if setting.pairs not in self.scores:
+            raise HimeError(f"The profile has no {setting.pairs} pairs, only {', '.join(self.pair_styles)}.")
+        if setting.sink == "drop" and setting.method != "hime":
+            raise HimeError("Only `hime` pools by attention, so only it can drop the sink token.")
+        if setting.method == "random":
+            return self._random
+        pairs = None if setting.method == "grounded" else setting.pairs
+        return self.subspaces[subspace_name(setting.method, pairs, setting.sink)]
+
+    def strengths(self, setting: Setting) -> Array:
+        """The strength that each layer of the model gets: 0 outside the range."""
+        weights = complement(self.scores[setting.pairs or self.pair_styles[0]].his)
+        strengths = np.zeros(self.model.depth)
+        chosen = slice(*setting.layers)
+        strengths[chosen] = setting.strength * (weights[chosen] if setting.weighting == "his" else 1.0)
+        return strengths
+
+    def edit(self, method: str | None = None, *, paper: bool = False, **changes: Any) -> Edit:
+        """Cut an edit. `changes` are k, layers, strength, weighting, pairs, target and sink."""
+        setting = self.setting(method, paper=paper, **changes)
+        subspace, strengths, k = self.subspace(setting), self.strengths(setting), setting.k
+        if setting.method == "grounded" and strengths.any():
+            # Each direction lowers the objective by its squared singular value, to first order.
+            drop = strengths @ subspace.values[:, :k].double().square().sum(1).numpy()
+            strengths *= GROUNDED_STEP * setting.strength / drop
+        write = subspace.read if subspace.write is None else subspace.write
+        factors = {}
+        for layer in np.flatnonzero(strengths).tolist():
+            pair = Factors(subspace.read[layer, :k], float(strengths[layer]) * write[layer, :k])
+            factors[Site(layer, "down_proj")] = pair
+            if setting.target == "both":
+                factors[Site(layer, "up_proj")] = pair
+        tuned = self.provenance.tuned.get(setting.method)
+        return Edit(setting, self.model, factors, tuned.measured if tuned and tuned.setting.label == setting.label else None)
+
+    def with_tuned(self, tuned: Tuned) -> "Profile":
+        update = {"tuned": {**self.provenance.tuned, tuned.setting.method: tuned}}
+        return replace(self, provenance=self.provenance.model_copy(update=update))
+
+    def save(self, path: PathLike) -> None:
+        tensors = {f"his/{style}": torch.from_numpy(np.stack(rows)) for style, rows in self.scores.items()}
+        for name, subspace in self.subspaces.items():
+            tensors |= {f"{name}:{part}": t.contiguous() for part, t in subspace._asdict().items() if t is not None}
+        metadata = {"hime_profile": str(FORMAT_VERSION), "provenance": self.provenance.model_dump_json()}
+        with staged(path) as draft:
+            try:
+                save_file(tensors, draft, metadata)
+            except SafetensorError as error:
+                raise HimeError(f"Cannot write {path}: {first_line(error)}") from error
+            draft.chmod(0o644)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Profile":
+        provenance = read_provenance(path)
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
+        names = [name for style in provenance.pairs for name in pair_subspaces(style)]
+        if "grounded:read" in tensors:
+            names.append("grounded")
+        depth, width = provenance.model.depth, provenance.model.width
+        try:
+            layer_scores = {s: LayerScores(*tensors[f"his/{s}"].view(3, depth).numpy()) for s in provenance.pairs}
+            subspaces = {name: _read_subspace(tensors, name, depth, width) for name in names}
+        except (KeyError, RuntimeError) as error:
+            raise HimeError(f"{path} is a damaged profile ({first_line(error)}); fit or download it again.") from error
+        if not layer_scores or not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise HimeError(f"{path} is a damaged profile (missing or non-finite values); fit or download it again.")
+        return cls(provenance, layer_scores, subspaces)
+
+    @cached_property
+    def _random(self) -> Subspace:
+        return random_directions(self.model.depth, self.model.width, self.provenance.seed)
+
+
+def pair_subspaces(style: PairStyle) -> list[str]:
+    """In the order of capture's poolings."""
+    return [subspace_name("hime", style), subspace_name("hime", style, "drop"), subspace_name("nullu", style)]
+
+
+def _read_subspace(tensors: dict[str, torch.Tensor], name: str, depth: int, width: int) -> Subspace:
+    values = tensors[f"{name}:values"].view(depth, -1)
+    read = tensors[f"{name}:read"].view(*values.shape, width)
+    return Subspace(read, values, tensors[f"{name}:write"].view_as(read) if name == "grounded" else None)
+
+
+def read_provenance(path: PathLike) -> Provenance:
+    if not Path(path).is_file():
+        raise HimeError(f"There is no profile at {path}.")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        if "hime_profile" not in metadata:
+            raise HimeError(f"{path} is a safetensors file, but not a HIME profile.")
+        if (version := metadata["hime_profile"]) != str(FORMAT_VERSION):
+            raise HimeError(f"{path} has format version {version}, newer than this release reads; upgrade HIME Studio.")
+        return Provenance.model_validate(json.loads(metadata["provenance"]))
+    except (SafetensorError, KeyError, json.JSONDecodeError, ValidationError) as error:
+        raise HimeError(f"{path} is damaged or not a profile ({first_line(error)}); fit or download it again.") from error
+
+
+def shipped_profiles() -> dict[Path, ModelIdentity]:
+    return {path: read_provenance(path).model for path in sorted((ASSETS / "profiles").glob("*.safetensors"))}
+
+
+def shipped_profile(model: ModelIdentity | str) -> Profile:
+    """The profile that comes with the package, for a loaded model's identity or a Hub name."""
+    for path, fitted in shipped_profiles().items():
+        if fitted.name.lower() == model.lower() if isinstance(model, str) else fitted.fingerprint == model.fingerprint:
+            return Profile.load(path)
+    name = model if isinstance(model, str) else model.name
+    raise HimeError(f"No profile is shipped for {name}; make one with `hime tune` and pass it as --profile.")

@@ -1,0 +1,62 @@
+"""What a profile records about how it was made and what its settings achieved."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from hime_core.editing.settings import Method, PairStyle, Setting
+from hime_core.errors import HimeError
+
+
+class ModelIdentity(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    revision: str | None
+    fingerprint: str
+    image_settings: dict[str, Any]
+    depth: int
+    width: int
+
+    def require_same(self, loaded: "ModelIdentity") -> None:
+        """Refuse to use what was fitted for this model on `loaded`."""
+        if self.fingerprint != loaded.fingerprint:
+            other = "other weights under that name" if self.name == loaded.name else loaded.name
+            raise HimeError(f"The profile was fitted for {self.name}, not for {other}; make one with `hime fit`.")
+        if self.image_settings != loaded.image_settings:
+            raise HimeError(
+                f"The profile was fitted with the image settings {self.image_settings}, not {loaded.image_settings}."
+            )
+
+
+class CalibrationPhoto(BaseModel):
+    image_id: str
+    digest: str
+    sketch: str
+
+
+class Measurement(BaseModel):
+    """An edit beside the original on the photos that chose it."""
+
+    photos: int
+    vocabulary: str
+    original: dict[str, float | None]
+    edited: dict[str, float | None]
+    verdict: str
+
+
+class Tuned(BaseModel):
+    setting: Setting
+    beats_original: bool
+    measured: Measurement
+
+
+class Provenance(BaseModel):
+    model: ModelIdentity
+    precision: str
+    prompt: str
+    photos: list[CalibrationPhoto]
+    pairs: dict[PairStyle, int]  # how many of each style; the first style is the default
+    choices: dict[str, Any]  # how each open point of the method was settled
+    seed: int
+    tuned: dict[Method, Tuned] = {}

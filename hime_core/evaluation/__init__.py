@@ -1,0 +1,1 @@
+"""Benchmarks, intervals and the search for a setting. Scoring never imports torch."""

@@ -1,0 +1,177 @@
+"""A loaded vision-language model, and captioning with it."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, overload
+
+import torch
+from transformers import StoppingCriteria
+
+from hime_core import defaults
+from hime_core.data.images import ImageLike, load_image
+from hime_core.editing.edit import Edit, applied
+from hime_core.editing.provenance import ModelIdentity
+from hime_core.errors import HimeError
+from hime_core.models import families
+from hime_core.models.checkpoint import Checkpoint
+from hime_core.models.hardware import free_bytes
+from hime_core.models.inputs import Encoder, Query
+from hime_core.models.kv import reserved_cache
+from hime_core.progress import batches
+
+MAX_ROWS = 160  # beyond this, a larger batch gains nothing and an interruption loses more
+
+
+class _Watcher(StoppingCriteria):
+    """Never stops anything: a stopping criterion is the one callback that sees every row's tokens."""
+
+    def __init__(self, report: Callable[[torch.Tensor], None]) -> None:
+        self._report = report
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        self._report(input_ids)
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+
+
+class VLM:
+    """A model with its processor. Threads may share one: they take turns, and none sees another's edit."""
+
+    def __init__(self, model: Any, processor: Any, checkpoint: Checkpoint, quantize: str | None = None) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.processor, self.tokenizer = processor, processor.tokenizer
+        self.checkpoint, self.quantize = checkpoint, quantize
+        self.name = checkpoint.name
+        self.decoder = model.get_decoder()
+        self.layers = self.decoder.layers
+        self.identity = ModelIdentity(
+            name=checkpoint.name,
+            revision=checkpoint.revision,
+            fingerprint=checkpoint.fingerprint,
+            image_settings=families.image_settings(model.config.model_type),
+            depth=len(self.layers),
+            width=self.decoder.config.hidden_size,
+        )
+        key = f"{checkpoint.fingerprint}/{self.precision}"
+        self.encoder = Encoder(model, processor, self.identity.image_settings, key)
+        self._lock = threading.RLock()
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def precision(self) -> str:
+        return self.quantize or str(self.model.dtype).removeprefix("torch.")
+
+    @overload
+    def caption(self, image: ImageLike, prompt: str = ..., **options: Any) -> str: ...
+    @overload
+    def caption(self, image: Sequence[ImageLike], prompt: str = ..., **options: Any) -> list[str]: ...
+    def caption(
+        self,
+        image: ImageLike | Sequence[ImageLike],
+        prompt: str = defaults.PROMPT,
+        *,
+        edit: Edit | None = None,
+        max_new_tokens: int = defaults.NEW_TOKENS,
+        num_beams: int = 1,
+    ) -> str | list[str]:
+        """Caption one photo, or a list of them in batches, greedily or with beam search."""
+        if isinstance(image, str) or not isinstance(image, Sequence):
+            return self.generate([self.encode(image, prompt)], [edit], max_new_tokens, num_beams)[0]
+        return [
+            text
+            for batch in batches(image, MAX_ROWS, "Captioning")
+            for text in self.answer([self.encode(photo, prompt) for photo in batch], edit, max_new_tokens, num_beams)
+        ]
+
+    def encode(self, image: ImageLike, prompt: str = defaults.PROMPT, *, persist: bool = False) -> Query:
+        """Run the vision tower, or take its output from the cache. With `persist`, the cache is also on disk."""
+        picture = load_image(image)
+        with self._lock:
+            return self.encoder.encode(picture, prompt, persist)
+
+    def answer(
+        self, queries: Sequence[Query], edit: Edit | None, max_new_tokens: int, num_beams: int = 1
+    ) -> list[str]:
+        """Answer any number of queries under one edit, in batches that fit in memory."""
+        rows = self.rows_that_fit(max(map(len, queries)) + max_new_tokens, copies=num_beams)
+        texts: list[str] = []
+        while len(texts) < len(queries):
+            try:
+                texts += self.generate(queries[len(texts) : len(texts) + rows], [edit], max_new_tokens, num_beams)
+            except torch.OutOfMemoryError:
+                if rows == 1:
+                    raise
+                rows //= 2
+        return texts
+
+    def generate(
+        self,
+        queries: Sequence[Query],
+        edits: Sequence[Edit | None],
+        max_new_tokens: int = defaults.NEW_TOKENS,
+        num_beams: int = 1,
+        on_text: Callable[[list[str]], None] | None = None,
+    ) -> list[str]:
+        """Decode one batch, under one edit or one for each row. `on_text` sees the texts grow, and may raise."""
+        check_decoding(max_new_tokens, num_beams)
+        with self.editing(edits), torch.no_grad():
+            inputs = self.encoder.collate(queries)
+            start = inputs["input_ids"].shape[1]
+
+            def texts(ids: torch.Tensor) -> list[str]:
+                return [text.strip() for text in self.tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)]
+
+            def report(ids: torch.Tensor) -> None:
+                if on_text:  # under beam search, each row's best candidate so far
+                    on_text(texts(ids[:: len(ids) // len(queries)]))
+
+            return texts(
+                self.model.generate(
+                    **inputs,
+                    cache=reserved_cache(self.model.config, start + max_new_tokens),
+                    max_new_tokens=max_new_tokens,
+                    num_beams=num_beams,
+                    do_sample=False,
+                    stopping_criteria=[_Watcher(report)],
+                )
+            )
+
+    @contextmanager
+    def editing(self, edits: Sequence[Edit | None] = ()) -> Iterator[None]:
+        """Have the model to this thread alone, under `edits`, until the block ends."""
+        for edit in edits:
+            if edit is not None:
+                edit.model.require_same(self.identity)
+        with self._lock, applied(self.layers, edits):
+            yield
+
+    def answer_ids(self, text: str) -> list[int]:
+        """The tokens of `text` as the start of the model's reply."""
+        return self.tokenizer(self._reply_lead + text, add_special_tokens=False, split_special_tokens=True).input_ids
+
+    def rows_that_fit(self, tokens: int, copies: int = 1) -> int:
+        """How many sequences to batch, if each holds `copies` times the memory that decoding it takes."""
+        config = self.decoder.config
+        kv_width = config.hidden_size * getattr(config, "num_key_value_heads", 1) // config.num_attention_heads
+        per_token = 2 * len(self.layers) * kv_width + 4 * config.intermediate_size + 8 * config.hidden_size
+        per_row = copies * tokens * per_token * self.model.dtype.itemsize
+        return max(1, min(MAX_ROWS, int(0.4 * free_bytes(self.device) / per_row)))
+
+    @cached_property
+    def _reply_lead(self) -> str:
+        """After "Assistant:" a reply opens with a space, unless the tokeniser adds that space itself."""
+        message = {"role": "user", "content": [{"type": "text", "text": "?"}]}
+        opening = self.processor.apply_chat_template([message], add_generation_prompt=True)
+        adds_space = self.tokenizer.tokenize("A")[0].startswith(("▁", "Ġ"))
+        return "" if opening[-1].isspace() or adds_space else " "
+
+
+def check_decoding(max_new_tokens: int, num_beams: int) -> None:
+    if not 1 <= max_new_tokens <= defaults.MAX_NEW_TOKENS:
+        raise HimeError(f"The token limit must be from 1 to {defaults.MAX_NEW_TOKENS}, not {max_new_tokens}.")
+    if not 1 <= num_beams <= defaults.MAX_BEAMS:
+        raise HimeError(f"The number of beams must be from 1 to {defaults.MAX_BEAMS}, not {num_beams}.")

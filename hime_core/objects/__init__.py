@@ -1,0 +1,1 @@
+"""Which objects a text names, and whether the photo shows them."""

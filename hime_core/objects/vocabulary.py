@@ -1,0 +1,189 @@
+"""Finding the objects a text names, with their character spans."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from hime_core.objects.english import plural
+
+Verdict = Literal["present", "hallucinated", "unsure"]
+
+
+@dataclass(frozen=True)
+class Mention:
+    start: int
+    end: int
+    object: str
+    verdict: Verdict = "unsure"
+
+
+class Token(NamedTuple):
+    text: str
+    start: int
+    end: int
+
+
+def _entries(listing: str) -> list[str]:
+    return [entry.strip() for entry in listing.split(",") if entry.strip()]
+
+
+def _both_numbers(phrases: Iterable[str]) -> frozenset[str]:
+    return frozenset(form for phrase in phrases for form in (phrase, plural(phrase)))
+
+
+_DATA = tomllib.loads(Path(__file__).with_name("coco.toml").read_text(encoding="utf-8"))
+_RULES = {name: _entries(listing) for name, listing in _DATA["rules"].items()}
+_HEADS = _both_numbers(_RULES["heads"])
+_FRUIT = _both_numbers(_RULES["fruit"])
+# After a singular subject these are verbs: "the train stops", "a dog jumps".
+_VERBS = frozenset("stops parks runs jumps shows races rolls lifts treats matches houses suits crossing like racing".split())
+_LOOK_ALIKES = [frozenset(_entries(group)) for group in _DATA["look_alikes"]["groups"]]
+
+_TOKEN = re.compile(r"[^\W_]+|['’](?:s|t|clock)\b|[^\s\-*_]", re.IGNORECASE)
+_ARTICLES = frozenset("a an the one another this that each single".split())
+_LINKS = frozenset(
+    """about above across against along among and are around as at atop be because behind below beneath beside between
+    but by can except for from has have he here however in inside into is it its just near next of on only onto or
+    over she so that there they though through to under was were when where which while who with yet""".split()
+)
+_AFTER_NOUN = _LINKS | frozenset(
+    "sits sitting rests resting lies lying placed cut sliced peeled flying stands standing appears".split()
+)
+_NEGATORS = frozenset("no without neither nor not 't".split())
+_NEGATED_VERBS = frozenset(
+    "show contain include have feature depict see be appear seem to wearing holding carrying".split()
+)
+_TRACES = frozenset("sign signs evidence trace traces indication indications presence".split())
+
+
+def tokenise(text: str) -> list[Token]:
+    return [Token(m[0].lower().replace("’", "'"), m.start(), m.end()) for m in _TOKEN.finditer(text)]
+
+
+def _key(phrase: str) -> tuple[str, ...]:
+    return tuple(token.text for token in tokenise(phrase))
+
+
+def look_alikes(category: str) -> frozenset[str]:
+    return frozenset(other for group in _LOOK_ALIKES if category in group for other in group) - {category}
+
+
+class Vocabulary:
+    """Categories with their synonyms, and the rules that tell an object from a word that only looks like one."""
+
+    name = "hime"
+
+    def __init__(self, synonyms: Mapping[str, Iterable[str]]) -> None:
+        self.synonyms = {category: (category, *others) for category, others in synonyms.items()}
+        self.categories = tuple(self.synonyms)
+        self.forms = {plural(word): category for category, names in self.synonyms.items() for word in names}
+        self.forms |= {word: category for category, names in self.synonyms.items() for word in names}
+        self._singulars = {_key(word) for names in self.synonyms.values() for word in names}
+        self._phrases: dict[tuple[str, ...], str | None] = dict.fromkeys(map(_key, _both_numbers(_RULES["not_objects"])))
+        self._phrases |= {_key(form): category for form, category in self.forms.items()}
+        self._longest = max(map(len, self._phrases))
+
+    def category(self, label: str) -> str | None:
+        """The category of a label such as "TV", "sofas" or "dining_table"."""
+        return self._phrases.get(_key(label))
+
+    def including(self, words: Iterable[str]) -> "Vocabulary":
+        """This vocabulary, with each word it lacks as a category of its own."""
+        new = {word.strip().lower(): () for word in words if _key(word) and self.category(word) is None}
+        return Vocabulary({**{name: forms[1:] for name, forms in self.synonyms.items()}, **new}) if new else self
+
+    def find(self, text: str) -> list[Mention]:
+        """Every claim in `text` that an object is there, in order."""
+        tokens = tokenise(text)
+        words = [token.text for token in tokens]
+        mentions, start = [], 0
+        while start < len(words):
+            end, category = self._match(words, start)
+            if category is not None:
+                # A line break ends a phrase, as in a list of one object a line.
+                joined = end < len(words) and "\n" not in text[tokens[end - 1].end : tokens[end].start]
+                following = words[end : end + self._longest + 1] if joined else []
+                if self._is_object(words, start, end, category, following) and not _is_negated(words, start, end):
+                    mentions.append(Mention(tokens[start].start, tokens[end - 1].end, category))
+            start = end
+        return mentions
+
+    def _match(self, words: list[str], start: int) -> tuple[int, str | None]:
+        for end in range(min(start + self._longest, len(words)), start, -1):
+            if (key := tuple(words[start:end])) in self._phrases:
+                return end, self._phrases[key]
+        return start + 1, None
+
+    def _is_object(self, words: list[str], start: int, end: int, category: str, following: list[str]) -> bool:
+        key, after = tuple(words[start:end]), following[0] if following else "."
+        if key not in self._singulars:
+            return True
+        phrase = " ".join(key)
+        if phrase in _RULES["adjectives"] and not _stands_as_noun(words, start, following):
+            return False
+        if phrase == "pitcher" and after == "'s":
+            return False
+        if category == "person" and phrase not in _RULES["qualifiers"]:
+            return after not in ("statue", "symbol", "icon")
+        if after in _HEADS and after not in _VERBS:
+            return False
+        if phrase in _RULES["qualifiers"] and after in ("seat", "seats", "side", "animal", "animals", "crossing"):
+            return False
+        # Of two object words in a row the first describes the second: "a dog bowl", "a baby elephant".
+        next_end, next_category = self._match(following, 0)
+        if next_category == "person" and category != "person":
+            return True  # "a horse rider" has both
+        return next_category is None or following[:next_end] == ["orange"]
+
+
+def _stands_as_noun(words: list[str], start: int, following: list[str]) -> bool:
+    """Whether a word that is often an adjective is a noun here."""
+    after = following[0] if following else "."
+    if after.isalnum() and after not in _AFTER_NOUN:
+        return False
+    before = [word for word in words[max(start - 3, 0) : start] if word not in (",", "and", "or")]
+    partner = next((word for word in following if word not in (",", "and", "or")), "")
+    if words[start] == "orange":
+        if after in (",", "and", "or") and partner in _RULES["colours"]:
+            return False
+        if _FRUIT & {partner, *before[-1:]} or before[-2:] in (["slice", "of"], ["slices", "of"]):
+            return True
+        if before and before[-1] in _RULES["colours"]:
+            return False
+    if start == 0 or not words[start - 1].isalnum() and words[start - 1] != ",":
+        return not after.isalnum()  # on its own, as in a list
+    nearby = words[max(start - 2, 0) : start]
+    return nearby[-1] in _ARTICLES or (nearby[0] in _ARTICLES and nearby[-1] not in _LINKS | {"playing", ","})
+
+
+def _is_negated(words: list[str], start: int, end: int) -> bool:
+    """Whether the noun phrase ending here hangs on a "no", "without" or "not", alone or in an "or" list."""
+    ahead = words[end : end + 12]
+    ahead = ahead[: ahead.index(".")] if "." in ahead else ahead
+    if ahead[:3] in (["is", "not", "visible"], ["are", "not", "visible"], ["is", "not", "present"]):
+        return True
+    in_list = not {"or", "nor"}.isdisjoint(ahead)
+    closed = False  # past the phrase's article, only the negator or its verb may come
+    for position in range(start - 1, max(start - 16, -1), -1):
+        word = words[position]
+        if word in _NEGATORS:
+            return words[position + 1] not in ("only", "just", "longer", "far", "doubt", "parking")
+        if word in ("or", "nor") or (word == "," and in_list):
+            in_list, closed = True, False
+        elif word in ("a", "an", "any") or word in _NEGATED_VERBS:
+            closed = True
+        elif word == "of" and words[position - 1] in _TRACES:
+            closed = False
+        elif closed or not word.isalnum() or word in _LINKS or word in _ARTICLES or word.endswith("ing"):
+            return False
+    return False
+
+
+@cache
+def coco_vocabulary() -> Vocabulary:
+    """Our own vocabulary for COCO's 80 categories."""
+    return Vocabulary({category: _entries(listing) for category, listing in _DATA["categories"].items()})

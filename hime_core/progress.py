@@ -1,0 +1,55 @@
+"""Progress on standard error, and to a listener such as the app."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+Listener = Callable[[str], None]
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Send this thread's progress to `listener`, which may raise to stop the work."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def announce(message: str) -> None:
+    """Tell the listener about a step that has no count."""
+    if listener := _listener.get():
+        listener(message)
+
+
+class Bar(tqdm):
+    """A progress bar that also reports to the listener of the thread that made it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._listener = _listener.get()
+        kwargs.pop("name", None)  # huggingface_hub names its bars
+        super().__init__(*args, **{"leave": False, "delay": 1, **kwargs})
+        self.update(0)
+
+    def update(self, n: float | None = 1) -> Any:
+        drawn = super().update(n)
+        if self._listener and self.total and not self.disable:
+            self._listener(self.format_meter(**{**self.format_dict, "ncols": 0}))
+        return drawn
+
+
+def batches(items: Sequence[T], size: int, description: str) -> Iterator[Sequence[T]]:
+    """Yield `items` in even slices of at most `size`, under a progress bar."""
+    count = -(-len(items) // size)
+    with Bar(total=len(items), desc=description) as bar:
+        for index in range(count):
+            batch = items[index * len(items) // count : (index + 1) * len(items) // count]
+            yield batch
+            bar.update(len(batch))

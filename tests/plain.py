@@ -1,0 +1,74 @@
+"""The paper written out plainly in float64, on transformers alone. It shares no code with hime_core."""
+
+import copy
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+PROMPT = "Please describe this image in detail."
+
+
+class Plain:
+    def __init__(self, folder, image_settings):
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float64, attn_implementation="eager")
+        self.processor = AutoProcessor.from_pretrained(folder)
+        self.image_settings = image_settings
+
+    def inputs(self, photo, caption="", prompt=PROMPT):
+        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
+        text = self.processor.apply_chat_template([message], add_generation_prompt=True)
+        text += f" {caption}" if caption else ""
+        images = [[Image.open(photo).convert("RGB")]]
+        return self.processor(text=[text], images=images, return_tensors="pt", **self.image_settings).to(torch.float64)
+
+    @torch.no_grad()
+    def run(self, photo, caption):
+        """Head-averaged attention (layers, J, J) and block outputs (layers, J, D)."""
+        states = []
+        layers = self.model.get_decoder().layers
+        hooks = [layer.register_forward_hook(lambda m, a, out: states.append(out[0].clone())) for layer in layers]
+        output = self.model(**self.inputs(photo, caption), output_attentions=True)
+        for hook in hooks:
+            hook.remove()
+        return np.stack([a[0].mean(0).numpy() for a in output.attentions]), torch.stack(states).numpy()
+
+    def algorithm_1(self, samples):
+        """HIS by layer, and the (layers, pairs, D) difference matrix under each pooling."""
+        histograms, features = [], []
+        for side in ("truthful", "hallucinated"):
+            runs = [self.run(sample.image, getattr(sample, side)) for sample in samples]
+            counts = sum(np.stack([np.histogram(a, bins=100, range=(0, 1))[0] for a in maps]) for maps, _ in runs) + 1
+            histograms.append(counts / counts.sum(1, keepdims=True))
+            features.append(
+                {
+                    "hime": np.stack([np.einsum("lj,ljd->ld", a.mean(1), e) for a, e in runs], 1),
+                    "nullu": np.stack([e.mean(1) for _, e in runs], 1),
+                    "without-sink": np.stack(
+                        [
+                            np.einsum("lj,ljd->ld", a.mean(1)[:, 1:], e[:, 1:]) / a.mean(1)[:, 1:].sum(1, keepdims=True)
+                            for a, e in runs
+                        ],
+                        1,
+                    ),
+                }
+            )
+        p, q = histograms
+        return (p * np.log(p / q)).sum(1), {name: features[0][name] - features[1][name] for name in features[0]}
+
+    def edited(self, operators, up):
+        """A copy with `N @ W_down`, and `W_up @ N` if `up`, for each layer's dense N."""
+        other = copy.copy(self)
+        other.model = copy.deepcopy(self.model)
+        for index, operator in operators.items():
+            mlp, n = other.model.get_decoder().layers[index].mlp, torch.as_tensor(operator)
+            mlp.down_proj.weight.data = n @ mlp.down_proj.weight.data
+            if up:
+                mlp.up_proj.weight.data = mlp.up_proj.weight.data @ n
+        return other
+
+    def caption(self, photo, max_new_tokens, num_beams=1):
+        inputs = self.inputs(photo)
+        ids = self.model.generate(**inputs, max_new_tokens=max_new_tokens, num_beams=num_beams, do_sample=False)
+        return self.processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()

@@ -1,0 +1,122 @@
+"""Every family, loaded from a folder as a user would, against the plain float64 reference."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from plain import Plain
+from tiny_models import FAMILIES, WIDTH, save_tiny_model
+
+import hime_core as hime
+from hime_core.editing.capture import capture
+from hime_core.editing.settings import METHODS
+from hime_core.models.forcing import caption_tokens, prefill
+
+TOKENS = 8
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, samples, tmp_path_factory):
+    folder = save_tiny_model(request.param, tmp_path_factory.mktemp(request.param))
+    vlm = hime.load(folder, device="cpu", dtype=torch.float32)
+    plain = Plain(folder, vlm.identity.image_settings)
+    his, differences = plain.algorithm_1(samples)
+    return SimpleNamespace(vlm=vlm, profile=hime.fit(vlm, samples), plain=plain, his=his, differences=differences)
+
+
+def dense_operators(edit):
+    return {
+        site.layer: torch.eye(WIDTH, dtype=torch.float64) - write.double().T @ read.double()
+        for site, (read, write) in edit.factors.items()
+    }
+
+
+def caption_logits(vlm, sample, edit):
+    with vlm.editing([edit]):
+        hidden = prefill(vlm, [vlm.encode(sample.image)]).follow(*caption_tokens(vlm, [sample.truthful]))
+        return vlm.model.get_output_embeddings()(hidden)[0].double()
+
+
+def test_his_equals_the_paper(family):
+    assert family.his.min() > 0
+    np.testing.assert_allclose(family.profile.his, family.his, rtol=1e-2)  # an entry may fall across a bin's edge
+
+
+def test_features_of_a_padded_batch_equal_the_paper(family, samples):
+    queries = [family.vlm.encode(sample.image) for sample in samples]
+    true, false = capture(family.vlm, queries, [s.truthful for s in samples], [s.hallucinated for s in samples])
+    ours = (true.features - false.features).permute(1, 2, 0, 3)
+    for pooled, name in zip(ours, ["hime", "without-sink", "nullu"], strict=True):
+        np.testing.assert_allclose(pooled, family.differences[name], atol=1e-4)
+
+
+def test_a_padded_batch_counts_what_single_runs_count(family, samples):
+    queries = [family.vlm.encode(sample.image, "Say " + "more " * n) for n, sample in enumerate(samples[:3])]
+    texts = [sample.hallucinated for sample in samples[:3]]
+    (together,) = capture(family.vlm, queries, texts)
+    for row, (query, text) in enumerate(zip(queries, texts, strict=True)):
+        (alone,) = capture(family.vlm, [query], [text])
+        assert (together.counts[row] - alone.counts[0]).abs().sum() <= 2
+        assert (alone.counts.sum(-1) == (len(query) + len(family.vlm.answer_ids(text))) ** 2).all()
+        torch.testing.assert_close(together.features[row], alone.features[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["hime", "nullu"])
+def test_projectors_equal_the_paper(family, method):
+    his = family.profile.his
+    weights = 1 - (his - his.min()) / (his.max() - his.min()) if method == "hime" else np.ones(3)
+    operators = dense_operators(family.profile.edit(method=method, k=3, layers=range(3)))
+    for layer in range(3):
+        v = np.linalg.svd(family.differences[method][layer])[2][:3].T
+        expected = np.eye(WIDTH) - weights[layer] * v @ v.T
+        np.testing.assert_allclose(operators.get(layer, np.eye(WIDTH)), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_hooks_equal_the_dense_weights(family, samples, method):
+    edit, sample = family.profile.edit(method=method, k=4, layers=range(1, 3), weighting="uniform"), samples[0]
+    dense = family.plain.edited(dense_operators(edit), up=method in ("hime", "random"))
+    ours = caption_logits(family.vlm, sample, edit)
+    expected = dense.model(**dense.inputs(sample.image, sample.truthful)).logits[0, -len(ours) :].detach()
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
+    assert not torch.allclose(ours, caption_logits(family.vlm, sample, None), atol=1e-2)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_strength_zero_is_the_identity(family, samples, method):
+    edit = family.profile.edit(method=method, strength=0)
+    assert torch.equal(caption_logits(family.vlm, samples[0], edit), caption_logits(family.vlm, samples[0], None))
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_batched_captions_equal_plain_single_runs(family, samples, beams):
+    photos = [sample.image for sample in samples[:3]]
+    edit = family.profile.edit(method="hime", k=4, layers=range(3), weighting="uniform")
+    dense = family.plain.edited(dense_operators(edit), up=True)
+    ours = family.vlm.caption(photos, edit=edit, max_new_tokens=TOKENS, num_beams=beams)
+    assert ours == [dense.caption(photo, TOKENS, beams) for photo in photos]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_each_row_decodes_under_its_own_edit(family, samples, beams):
+    vlm, photo = family.vlm, samples[1].image
+    edits = [None, *(family.profile.edit(method=m, k=k, weighting="uniform") for m, k in [("hime", 8), ("nullu", 2)])]
+    together = vlm.generate([vlm.encode(photo)] * 3, edits, TOKENS, beams)
+    assert together == [vlm.caption(photo, edit=edit, max_new_tokens=TOKENS, num_beams=beams) for edit in edits]
+    assert together[0] == family.plain.caption(photo, TOKENS, beams)
+
+
+def test_an_edit_touches_only_the_decoder_and_leaves_nothing_behind(family):
+    vlm = family.vlm
+    before = {name: tensor.clone() for name, tensor in vlm.model.state_dict().items()}
+
+    def hooked():
+        return {module for module in vlm.model.modules() if module._forward_hooks or module._forward_pre_hooks}
+
+    idle = hooked()
+    with pytest.raises(KeyError), vlm.editing([family.profile.edit(method="hime", layers=range(3), weighting="uniform")]):
+        assert hooked() - idle == {part for layer in vlm.layers for part in (layer.mlp.up_proj, layer.mlp.down_proj)}
+        raise KeyError
+    assert hooked() == idle
+    assert all(torch.equal(tensor, before[name]) for name, tensor in vlm.model.state_dict().items())
