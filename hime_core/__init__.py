@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hime_core.calibration import calibrate as calibrate
     from hime_core.comparison import compare as compare
     from hime_core.data.datasets import Sample as Sample
     from hime_core.data.datasets import read_dataset as read_dataset
@@ -30,6 +31,7 @@ _HOMES = {
     "Profile": "editing.profile",
     "Sample": "data.datasets",
     "VLM": "models.vlm",
+    "calibrate": "calibration",
     "compare": "comparison",
     "evaluate": "evaluation.runner",
     "export": "editing.export",

@@ -5,6 +5,7 @@ DETECTOR = "facebook/detr-resnet-50"
 PROMPT = "Please describe this image in detail."
 NEW_TOKENS = 64
 RANK = 32
+BATCH_SIZE = 160  # beyond this, a larger batch gains little and an interruption loses more
 
 MAX_NEW_TOKENS = 4096
 MAX_BEAMS = 16

@@ -45,11 +45,15 @@ class Bar(tqdm):
         return drawn
 
 
-def batches(items: Sequence[T], size: int, description: str) -> Iterator[Sequence[T]]:
-    """Yield `items` in even slices of at most `size`, under a progress bar."""
+def slices(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    """`items` in even slices of at most `size`."""
     count = -(-len(items) // size)
+    return [items[index * len(items) // count : (index + 1) * len(items) // count] for index in range(count)]
+
+
+def batches(items: Sequence[T], size: int, description: str) -> Iterator[Sequence[T]]:
+    """The slices of `items`, under a progress bar."""
     with Bar(total=len(items), desc=description) as bar:
-        for index in range(count):
-            batch = items[index * len(items) // count : (index + 1) * len(items) // count]
+        for batch in slices(items, size):
             yield batch
             bar.update(len(batch))

@@ -12,7 +12,9 @@ PROMPT = "Please describe this image in detail."
 
 class Plain:
     def __init__(self, folder, image_settings):
-        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float64, attn_implementation="eager")
+        self.model = AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float64, attn_implementation="eager"
+        )
         self.processor = AutoProcessor.from_pretrained(folder)
         self.image_settings = image_settings
 

@@ -115,7 +115,10 @@ def test_an_edit_touches_only_the_decoder_and_leaves_nothing_behind(family):
         return {module for module in vlm.model.modules() if module._forward_hooks or module._forward_pre_hooks}
 
     idle = hooked()
-    with pytest.raises(KeyError), vlm.editing([family.profile.edit(method="hime", layers=range(3), weighting="uniform")]):
+    with (
+        pytest.raises(KeyError),
+        vlm.editing([family.profile.edit(method="hime", layers=range(3), weighting="uniform")]),
+    ):
         assert hooked() - idle == {part for layer in vlm.layers for part in (layer.mlp.up_proj, layer.mlp.down_proj)}
         raise KeyError
     assert hooked() == idle

@@ -109,7 +109,10 @@ def _qwen(config_class, processor_class, video_class, patch, vision, **text):
     config = config_class(
         text_config=_text(tokenizer, rope_parameters=rope, **text),
         vision_config={"depth": 2, "num_heads": 2, "patch_size": patch, **vision},
-        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("image", "video", "vision_start", "vision_end")},
+        **{
+            f"{name}_token_id": getattr(tokenizer, f"{name}_token_id")
+            for name in ("image", "video", "vision_start", "vision_end")
+        },
     )
     return config, processor
 

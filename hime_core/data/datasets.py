@@ -25,6 +25,7 @@ class Sample:
     captions: tuple[str, ...] = ()
     truthful: str | None = None
     hallucinated: str | None = None
+    private: bool = False  # nothing derived from the photo may be cached on disk
     where: str = field(default="", compare=False)
 
 
@@ -67,9 +68,12 @@ class _CocoFile(BaseModel):
 
 
 def read_dataset(
-    path: PathLike, images: PathLike | None = None, *, vocabulary: Vocabulary | None = None
+    path: PathLike, images: PathLike | None = None, *, vocabulary: Vocabulary | None = None, by_name: bool = False
 ) -> list[Sample]:
-    """Read a dataset and check that its photos exist. `images` is their folder, if not the file's own."""
+    """Read a dataset and check that its photos exist.
+
+    `images` is their folder, if not the file's own. With `by_name`, the folders in its paths are ignored.
+    """
     path = Path(path)
     if path.is_dir():
         photos = list_images(path)
@@ -78,7 +82,7 @@ def read_dataset(
         return [Sample(photo, photo.relative_to(path).as_posix(), where=str(photo)) for photo in photos]
     folders = photo_folders(path, images)
     return [
-        replace(sample, image=find_photo(sample.image, folders, sample.where))
+        replace(sample, image=find_photo(Path(sample.image.name) if by_name else sample.image, folders, sample.where))
         for sample in parse_samples(path, read_records(path), vocabulary or coco_vocabulary())
     ]
 

@@ -83,7 +83,9 @@ class PairBuilder:
             return None
         victim = rng.choice(sorted({mention.object for mention in mentions}))
         spans = [mention for mention in mentions if mention.object == victim]
-        twins = [self._replace(text, spans, name) for name in self._candidates(sample, rng) if english.is_countable(name)]
+        twins = [
+            self._replace(text, spans, name) for name in self._candidates(sample, rng) if english.is_countable(name)
+        ]
         if not twins:
             return None
         # A difference in length would swamp the difference in meaning, so the twin closest in tokens wins.

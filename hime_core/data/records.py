@@ -1,5 +1,6 @@
 """Reading text, JSON and JSON Lines, with errors that name the file and the line."""
 
+import gzip
 import json
 import re
 from collections.abc import Iterable
@@ -42,11 +43,12 @@ class Record(NamedTuple):
 
 def read_text(path: PathLike) -> str:
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        with (gzip.open if Path(path).suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            text: str = file.read()
     except UnicodeDecodeError:
         raise HimeError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
-    except OSError as error:
-        raise HimeError(f"Cannot read {path}: {error.strerror}.") from None
+    except (OSError, EOFError) as error:
+        raise HimeError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     if not text.strip():
         raise HimeError(f"{path} is empty.")
     return text

@@ -82,7 +82,11 @@ def capture(vlm: VLM, queries: Sequence[Query], *sides: Sequence[str]) -> list[C
 
 
 def _join(
-    layers: list[tuple[torch.Tensor, torch.Tensor]], prompt: dict[int, _Rows], keys: torch.Tensor, index: int, rows: _Rows
+    layers: list[tuple[torch.Tensor, torch.Tensor]],
+    prompt: dict[int, _Rows],
+    keys: torch.Tensor,
+    index: int,
+    rows: _Rows,
 ) -> None:
     """Put a layer's caption rows below its prompt rows, and add the whole map's result to `layers`."""
     before = prompt[index]

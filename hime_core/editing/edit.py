@@ -1,9 +1,10 @@
 """An edit as a plain value, and applying it through hooks that leave the weights alone."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -33,6 +34,15 @@ class Edit:
     model: ModelIdentity = field(repr=False)
     factors: dict[Site, Factors] = field(repr=False)
     measured: Measurement | None = field(default=None, repr=False)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for edits with equal matrices."""
+        digest = hashlib.sha256(repr(sorted(self.factors)).encode())
+        for site in sorted(self.factors):
+            for side in self.factors[site]:
+                digest.update(side.numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def delta(self, site: Site, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Thin matrices (out, k) and (k, in) whose product, added to `weight`, is the edited weight."""

@@ -17,7 +17,7 @@ from hime_core.editing.settings import PairStyle
 from hime_core.editing.subspaces import Subspace, leading_directions
 from hime_core.errors import HimeError
 from hime_core.models.inputs import Query
-from hime_core.models.vlm import MAX_ROWS, VLM
+from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.progress import batches
 
@@ -86,7 +86,13 @@ def fit(
             "caption_tokens": defaults.NEW_TOKENS,
         }
     provenance = Provenance(
-        model=vlm.identity, precision=vlm.precision, prompt=prompt, photos=photos, pairs=counts, choices=choices, seed=seed
+        model=vlm.identity,
+        precision=vlm.precision,
+        prompt=prompt,
+        photos=photos,
+        pairs=counts,
+        choices=choices,
+        seed=seed,
     )
     return Profile(provenance, scores, subspaces)
 
@@ -106,13 +112,13 @@ def _styles(samples: Sequence[Sample], asked: Sequence[Any]) -> list[PairStyle]:
 
 
 def encode_all(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[Query]:
-    return [vlm.encode(sample.image, prompt, persist=True) for sample in samples]
+    return [vlm.encode(sample.image, prompt, persist=not sample.private) for sample in samples]
 
 
 def _own_captions(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[str]:
     return [
         text
-        for batch in batches(samples, MAX_ROWS, "Captioning")
+        for batch in batches(samples, defaults.BATCH_SIZE, "Captioning")
         for text in vlm.answer(encode_all(vlm, batch, prompt), None, defaults.NEW_TOKENS)
     ]
 

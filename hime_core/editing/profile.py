@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from hime_core.editing.his import Array, complement
 from hime_core.editing.edit import Edit, Factors, Site
+from hime_core.editing.his import Array, complement
 from hime_core.editing.provenance import ModelIdentity, Provenance, Tuned
 from hime_core.editing.settings import METHODS, Method, PairStyle, Setting, untuned
 from hime_core.editing.subspaces import Subspace, random_directions
@@ -64,7 +64,11 @@ class Profile:
     @property
     def default_method(self) -> Method:
         """The tuned method that hallucinated least among those that beat the original; else the first one."""
-        winners = {m: tuned.measured.edited["chair_i"] or 0.0 for m, tuned in self.provenance.tuned.items() if tuned.beats_original}
+        winners = {
+            m: tuned.measured.edited["chair_i"] or 0.0
+            for m, tuned in self.provenance.tuned.items()
+            if tuned.beats_original
+        }
         return min(winners, key=winners.__getitem__, default=self.methods[0])
 
     def setting(self, method: str | None = None, *, paper: bool = False, **changes: Any) -> Setting:
@@ -121,7 +125,9 @@ class Profile:
             if setting.target == "both":
                 factors[Site(layer, "up_proj")] = pair
         tuned = self.provenance.tuned.get(setting.method)
-        return Edit(setting, self.model, factors, tuned.measured if tuned and tuned.setting.label == setting.label else None)
+        return Edit(
+            setting, self.model, factors, tuned.measured if tuned and tuned.setting.label == setting.label else None
+        )
 
     def with_tuned(self, tuned: Tuned) -> "Profile":
         update = {"tuned": {**self.provenance.tuned, tuned.setting.method: tuned}}
@@ -185,7 +191,9 @@ def read_provenance(path: PathLike) -> Provenance:
             raise HimeError(f"{path} has format version {version}, newer than this release reads; upgrade HIME Studio.")
         return Provenance.model_validate(json.loads(metadata["provenance"]))
     except (SafetensorError, KeyError, json.JSONDecodeError, ValidationError) as error:
-        raise HimeError(f"{path} is damaged or not a profile ({first_line(error)}); fit or download it again.") from error
+        raise HimeError(
+            f"{path} is damaged or not a profile ({first_line(error)}); fit or download it again."
+        ) from error
 
 
 def shipped_profiles() -> dict[Path, ModelIdentity]:

@@ -21,8 +21,6 @@ from hime_core.models.inputs import Encoder, Query
 from hime_core.models.kv import reserved_cache
 from hime_core.progress import batches
 
-MAX_ROWS = 160  # beyond this, a larger batch gains nothing and an interruption loses more
-
 
 class _Watcher(StoppingCriteria):
     """Never stops anything: a stopping criterion is the one callback that sees every row's tokens."""
@@ -83,7 +81,7 @@ class VLM:
             return self.generate([self.encode(image, prompt)], [edit], max_new_tokens, num_beams)[0]
         return [
             text
-            for batch in batches(image, MAX_ROWS, "Captioning")
+            for batch in batches(image, defaults.BATCH_SIZE, "Captioning")
             for text in self.answer([self.encode(photo, prompt) for photo in batch], edit, max_new_tokens, num_beams)
         ]
 
@@ -93,9 +91,7 @@ class VLM:
         with self._lock:
             return self.encoder.encode(picture, prompt, persist)
 
-    def answer(
-        self, queries: Sequence[Query], edit: Edit | None, max_new_tokens: int, num_beams: int = 1
-    ) -> list[str]:
+    def answer(self, queries: Sequence[Query], edit: Edit | None, max_new_tokens: int, num_beams: int = 1) -> list[str]:
         """Answer any number of queries under one edit, in batches that fit in memory."""
         rows = self.rows_that_fit(max(map(len, queries)) + max_new_tokens, copies=num_beams)
         texts: list[str] = []
@@ -159,7 +155,7 @@ class VLM:
         kv_width = config.hidden_size * getattr(config, "num_key_value_heads", 1) // config.num_attention_heads
         per_token = 2 * len(self.layers) * kv_width + 4 * config.intermediate_size + 8 * config.hidden_size
         per_row = copies * tokens * per_token * self.model.dtype.itemsize
-        return max(1, min(MAX_ROWS, int(0.4 * free_bytes(self.device) / per_row)))
+        return max(1, min(defaults.BATCH_SIZE, int(0.4 * free_bytes(self.device) / per_row)))
 
     @cached_property
     def _reply_lead(self) -> str:

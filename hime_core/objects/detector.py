@@ -1,4 +1,4 @@
-"""An object detector's evidence about a photo."""
+"""An object detector's evidence about a photo, and the verdicts that follow from it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,4 +12,79 @@ from hime_core.errors import HimeError, first_line
 from hime_core.files import PathLike
 from hime_core.models.checkpoint import find_checkpoint
 from hime_core.models.hardware import best_device
-from hime_core.objects.vocabulary import coco_vocabulary
+from hime_core.objects.vocabulary import Verdict, coco_vocabulary, look_alikes
+from hime_core.progress import announce
+
+# Chosen for DETR; benchmarks/red_marks.py measures them.
+PRESENT = 0.7
+ABSENT = 0.1
+LOOK_ALIKE = 0.9
+_WIDEST = 8  # a longer, thinner photo is squeezed to this ratio, or its short side would shrink to nothing
+
+
+class Box(NamedTuple):
+    object: str
+    score: float
+    corners: tuple[float, float, float, float]  # left, top, right, bottom, as shares of the photo
+
+
+@dataclass(frozen=True)
+class Detection:
+    scores: dict[str, float]  # the best box's score, for each category that the detector knows
+    boxes: list[Box]
+
+    def verdict(self, category: str) -> Verdict:
+        if (score := self.scores.get(category)) is None:
+            return "unsure"
+        if score >= PRESENT:
+            return "present"
+        confusable = any(self.scores.get(other, 0.0) >= LOOK_ALIKE for other in look_alikes(category))
+        return "unsure" if score >= ABSENT or confusable else "hallucinated"
+
+    def objects(self, verdict: Verdict) -> frozenset[str]:
+        return frozenset(name for name in coco_vocabulary().categories if self.verdict(name) == verdict)
+
+
+class Detector:
+    """Any transformers object detector whose labels include some of COCO's."""
+
+    def __init__(self, model: PathLike = defaults.DETECTOR) -> None:
+        folder = find_checkpoint(model).folder
+        announce(f"Loading {model}")
+        try:
+            self._model = AutoModelForObjectDetection.from_pretrained(folder, trust_remote_code=False)
+            self._processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        except (ValueError, OSError) as error:
+            raise HimeError(f"{model} does not load as an object detector: {first_line(error)}") from error
+        self._model.to(best_device(), memory_format=torch.channels_last)
+        self._columns = _category_columns(self._model.config.id2label)
+        if not self._columns:
+            raise HimeError(f"None of the labels of {model} is one of COCO's categories.")
+
+    @torch.no_grad()
+    def detect(self, image: ImageLike) -> Detection:
+        picture = load_image(image)
+        picture = picture.resize([min(side, _WIDEST * min(picture.size)) for side in picture.size])
+        inputs = self._processor(images=picture, return_tensors="pt").to(self._model.device, self._model.dtype)
+        output = self._model(**inputs)
+        return self._read(output.logits[0].float().cpu(), output.pred_boxes[0].float().cpu())
+
+    def _read(self, logits: torch.Tensor, centred: torch.Tensor) -> Detection:
+        # DETR has a "no object" class under a softmax; its successors score each class alone.
+        probs = logits.softmax(-1) if logits.shape[-1] > self._model.config.num_labels else logits.sigmoid()
+        names, probs = list(self._columns), probs[:, list(self._columns.values())]
+        corners = torch.cat([centred[:, :2] - centred[:, 2:] / 2, centred[:, :2] + centred[:, 2:] / 2], 1).clamp(0, 1)
+        boxes = [
+            Box(names[column], float(probs[query, column]), tuple(corners[query].tolist()))
+            for query, column in (probs >= PRESENT).nonzero().tolist()
+        ]
+        return Detection(dict(zip(names, probs.amax(0).tolist(), strict=True)), boxes)
+
+
+def _category_columns(id2label: dict[int, str]) -> dict[str, int]:
+    """A category's own name beats a synonym: DETR has a "desk" label that was never trained."""
+    vocabulary = coco_vocabulary()
+    joined = {name.replace(" ", ""): name for name in vocabulary.categories} | {"tvmonitor": "tv"}
+    by_synonym = {vocabulary.category(label): column for column, label in id2label.items()}
+    by_name = {joined.get(label.lower().replace(" ", "")): column for column, label in id2label.items()}
+    return {name: column for name, column in (by_synonym | by_name).items() if name is not None}

@@ -18,6 +18,13 @@ _JOINED = {
     "toilet seat": "toilet",
     "train track": "train track",
 }
+# The script reduces verbs to their stems too, so "seated" counts as a chair.
+_LEMMAS = {
+    "persons": "person",
+    "busses": "bus",
+    "seated": "seat",
+    "tied": "tie",
+}
 
 
 class OfficialVocabulary(Vocabulary):
@@ -28,8 +35,8 @@ class OfficialVocabulary(Vocabulary):
         digest = hashlib.sha256(repr(sorted(self.forms.items())).encode()).hexdigest()
         self.name = f"official-{digest[:8]}"
         heads = {word for names in self.synonyms.values() for name in names for word in name.split()}
-        self._lemmas = Vocabulary({word: () for word in heads | {"track", *_ANIMALS}}).forms
-        self._lemmas |= {"persons": "person", "busses": "bus"}
+        self._lemmas = Vocabulary(dict.fromkeys(heads | {"track", *_ANIMALS}, ())).forms
+        self._lemmas |= _LEMMAS
 
     def category(self, label: str) -> str | None:
         ours = coco_vocabulary().category(label)

@@ -40,7 +40,9 @@ _RULES = {name: _entries(listing) for name, listing in _DATA["rules"].items()}
 _HEADS = _both_numbers(_RULES["heads"])
 _FRUIT = _both_numbers(_RULES["fruit"])
 # After a singular subject these are verbs: "the train stops", "a dog jumps".
-_VERBS = frozenset("stops parks runs jumps shows races rolls lifts treats matches houses suits crossing like racing".split())
+_VERBS = frozenset(
+    "stops parks runs jumps shows races rolls lifts treats matches houses suits crossing like racing".split()
+)
 _LOOK_ALIKES = [frozenset(_entries(group)) for group in _DATA["look_alikes"]["groups"]]
 
 _TOKEN = re.compile(r"[^\W_]+|['’](?:s|t|clock)\b|[^\s\-*_]", re.IGNORECASE)
@@ -83,7 +85,9 @@ class Vocabulary:
         self.forms = {plural(word): category for category, names in self.synonyms.items() for word in names}
         self.forms |= {word: category for category, names in self.synonyms.items() for word in names}
         self._singulars = {_key(word) for names in self.synonyms.values() for word in names}
-        self._phrases: dict[tuple[str, ...], str | None] = dict.fromkeys(map(_key, _both_numbers(_RULES["not_objects"])))
+        self._phrases: dict[tuple[str, ...], str | None] = dict.fromkeys(
+            map(_key, _both_numbers(_RULES["not_objects"]))
+        )
         self._phrases |= {_key(form): category for form, category in self.forms.items()}
         self._longest = max(map(len, self._phrases))
 
@@ -154,7 +158,7 @@ def _stands_as_noun(words: list[str], start: int, following: list[str]) -> bool:
             return True
         if before and before[-1] in _RULES["colours"]:
             return False
-    if start == 0 or not words[start - 1].isalnum() and words[start - 1] != ",":
+    if start == 0 or (not words[start - 1].isalnum() and words[start - 1] != ","):
         return not after.isalnum()  # on its own, as in a list
     nearby = words[max(start - 2, 0) : start]
     return nearby[-1] in _ARTICLES or (nearby[0] in _ARTICLES and nearby[-1] not in _LINKS | {"playing", ","})

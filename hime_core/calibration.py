@@ -1,0 +1,89 @@
+"""From a model and some photos to a tuned profile, in steps that are each done only once."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hime_core.data.datasets import Sample
+from hime_core.data.images import file_digest
+from hime_core.editing.fitting import fit
+from hime_core.editing.profile import Profile
+from hime_core.evaluation.journal import Journal
+from hime_core.evaluation.tuning import split, tune
+from hime_core.files import PathLike, write_text
+from hime_core.models.vlm import VLM
+from hime_core.objects.detector import Detector
+from hime_core.progress import Bar
+
+
+def with_labels(samples: Sequence[Sample], detector: Callable[[], Detector], work: Path | None = None) -> list[Sample]:
+    """Give each photo without labels the detector's, with what it is unsure of set apart; kept in `work` if given."""
+    journal = Journal(work / "labels.jsonl") if work else None
+    known = {line["photo"]: line for line in journal.read()} if journal else {}
+    labelled, loaded = [], None
+    for sample in Bar(samples, desc="Labelling"):
+        if sample.objects is None:
+            if (photo := file_digest(sample.image)) not in known:
+                loaded = loaded or detector()
+                found = loaded.detect(sample.image)
+                known[photo] = {"photo": photo, **{v: sorted(found.objects(v)) for v in ("present", "unsure")}}
+                if journal:
+                    journal.append([known[photo]])
+            sample = replace(
+                sample, objects=frozenset(known[photo]["present"]), unsure=frozenset(known[photo]["unsure"])
+            )
+        labelled.append(sample)
+    return labelled
+
+
+def write_dataset(samples: Sequence[Sample], path: Path) -> None:
+    """Save labelled samples as our JSON Lines, with photos relative to the file."""
+    lines = [
+        {
+            "image": Path(os.path.relpath(sample.image, path.parent)).as_posix(),
+            "image_id": sample.image_id,
+            "objects": sorted(sample.objects or ()),
+            "unsure": sorted(sample.unsure),
+            "captions": sample.captions,
+            "truthful": sample.truthful,
+            "hallucinated": sample.hallucinated,
+        }
+        for sample in samples
+    ]
+    write_text(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+
+
+def calibrate(
+    vlm: VLM,
+    samples: Sequence[Sample],
+    work: PathLike,
+    method: str | None = None,
+    *,
+    profile: Profile | None = None,
+    detector: Callable[[], Detector] = Detector,
+    **search: Any,
+) -> Profile:
+    """Label the photos that need it, split them, fit on most and tune on the rest. `work` lets it resume.
+
+    Given a `profile`, fit nothing and tune it on all the photos. `search` goes to `tune`.
+    """
+    fitted_on = profile and profile.provenance.model_dump(exclude={"tuned"})
+    job = (vlm.identity.fingerprint, vlm.precision, fitted_on, [(_described(s), file_digest(s.image)) for s in samples])
+    work = Path(work) / hashlib.sha256(repr(job).encode()).hexdigest()[:12]
+    fitting, tuning = ([], samples) if profile else split(samples)
+    work.mkdir(parents=True, exist_ok=True)
+    if profile is None:
+        fitted = work / "fitted.safetensors"
+        if not fitted.exists():
+            fit(vlm, with_labels(fitting, detector, work)).save(fitted)
+        profile = Profile.load(fitted)
+    return tune(vlm, profile, with_labels(tuning, detector, work), work, method, **search)
+
+
+def _described(sample: Sample) -> tuple[object, ...]:
+    labels = None if sample.objects is None else (sorted(sample.objects), sorted(sample.unsure))
+    return sample.image_id, labels, sample.captions, sample.truthful, sample.hallucinated

@@ -1,0 +1,28 @@
+"""Opening a benchmark with known right answers by its name."""
+
+from pathlib import Path
+
+from hime_core import defaults
+from hime_core.data.datasets import read_dataset
+from hime_core.evaluation.benchmark import Benchmark
+from hime_core.evaluation.chair import Chair
+from hime_core.evaluation.mme import Mme
+from hime_core.evaluation.pope import Pope, Sampling
+from hime_core.objects.official import read_vocabulary
+
+
+def open_benchmark(
+    name: str,
+    data: Path,
+    images: Path | None = None,
+    limit: int | None = None,
+    *,
+    synonyms: Path | None = None,
+    prompt: str = defaults.PROMPT,
+    sampling: Sampling = "adversarial",
+) -> Benchmark:
+    if name == "chair":
+        vocabulary = read_vocabulary(synonyms)
+        samples = read_dataset(data, images, vocabulary=vocabulary)[:limit]
+        return Chair(samples, data.name, vocabulary=vocabulary, prompt=prompt)
+    return (Pope.read(data, images, sampling) if name == "pope" else Mme.read(data)).first(limit)

@@ -1,0 +1,147 @@
+"""CHAIR, never without the measures that show whether a low score was bought by saying less."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from hime_core import defaults
+from hime_core.data.datasets import Sample, require_labels
+from hime_core.data.records import refuse_duplicates
+from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question
+from hime_core.evaluation.bleu import mean_bleu
+from hime_core.evaluation.fluency import repeated_fourgrams, vague_terms
+from hime_core.evaluation.intervals import BETTER, NO_CHANGE, SAYING_LESS, WORSE, Array, Counts, Metric, ratio, tabulate
+from hime_core.evaluation.results import Arm, ChangedPhoto
+from hime_core.objects import english
+from hime_core.objects.verdicts import Caption, by_labels
+from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+
+# How far an edit may move these before a lower CHAIR stops counting as an improvement.
+LENGTH_TOLERANCE = 0.05  # of the original's words
+VAGUE_TOLERANCE = 0.15  # of the original's vague terms
+REPETITION_TOLERANCE = 1.0  # points
+REPETITIVE = 10.0  # percent of 4-grams, above which captions are flagged as looping
+
+METRICS = {
+    "chair_s": Metric("CHAIRs", -1),
+    "chair_i": Metric("CHAIRi", -1),
+    "recall": Metric("Recall", 1),
+    "recall_without_person": Metric("Recall without person", 1),
+    "f1": Metric("F1", 1),
+    "objects": Metric("Objects a caption", 0),
+    "words": Metric("Words a caption", 0),
+    "repetition": Metric("Repeated 4-grams", -1),
+    "vague": Metric("Vague terms per 100 words", -1),
+    "bleu": Metric("BLEU", 1),
+}
+
+
+class Chair(KeyedBenchmark):
+    name = "chair"
+    metrics = METRICS
+    headline = ("chair_s", "chair_i")
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        data: str = "photos",
+        *,
+        vocabulary: Vocabulary | None = None,
+        prompt: str = defaults.PROMPT,
+    ) -> None:
+        require_labels(samples, "CHAIR")
+        refuse_duplicates(((sample.image_id, sample.where) for sample in samples), "image id")
+        super().__init__([Question(s.image_id, s.image, s.image_id, prompt, private=s.private) for s in samples], data)
+        self._samples, self._vocabulary = samples, vocabulary or coco_vocabulary()
+        self._captions: dict[tuple[str, str], Caption] = {}
+        self.details = {"vocabulary": self._vocabulary.name, "unfinished last sentence": "kept"}
+
+    def count_one(self, answers: Answers) -> Counts:
+        rows = []
+        for sample in self._samples:
+            caption, truth = self._caption(sample, answers), sample.objects or frozenset()
+            verdicts = Counter(mention.verdict for mention in caption.mentions)
+            found, words = caption.named("present"), english.words(caption.text)
+            repeated, fourgrams = repeated_fourgrams(words)
+            references = [english.words(text) for text in sample.captions]
+            rows.append(
+                {
+                    "captions": 1,
+                    "false_captions": verdicts["hallucinated"] > 0,
+                    "mentions": verdicts["hallucinated"] + verdicts["present"],
+                    "false_mentions": verdicts["hallucinated"],
+                    "named": len(found | caption.named("hallucinated")),
+                    "found": len(found),
+                    "true": len(truth),
+                    "found_things": len(found - {"person"}),
+                    "true_things": len(truth - {"person"}),
+                    "words": len(words),
+                    "repeated": repeated,
+                    "fourgrams": fourgrams,
+                    "vague": vague_terms(words),
+                    "bleu": mean_bleu(words, references) if references else 0.0,
+                    "referenced": bool(references),
+                }
+            )
+        return tabulate(rows)
+
+    def formula(self, sums: Counts) -> dict[str, Array]:
+        return {
+            "chair_s": ratio(sums["false_captions"], sums["captions"]),
+            "chair_i": ratio(sums["false_mentions"], sums["mentions"].clip(min=1)),
+            "recall": ratio(sums["found"], sums["true"]),
+            "recall_without_person": ratio(sums["found_things"], sums["true_things"]),
+            "f1": ratio(2 * sums["found"], sums["named"] + sums["true"]),
+            "objects": ratio(sums["named"], sums["captions"], 1),
+            "words": ratio(sums["words"], sums["captions"], 1),
+            "repetition": ratio(sums["repeated"], sums["fourgrams"].clip(min=1)),
+            "vague": ratio(sums["vague"], sums["words"].clip(min=1)),
+            "bleu": ratio(sums["bleu"], sums["referenced"]),
+        }
+
+    def annotate(self, arm: Arm, answers: Answers, original: Answers) -> None:
+        invented: Counter[str] = Counter()
+        lost: Counter[str] = Counter()
+        for sample in self._samples:
+            before, after = self._caption(sample, original), self._caption(sample, answers)
+            invented.update(sorted(after.named("hallucinated")))
+            lost.update(sorted(before.named("present") - after.named("present")))
+            if bool(before.named("hallucinated")) != bool(after.named("hallucinated")):
+                arm.changed.append(
+                    ChangedPhoto(
+                        image_id=sample.image_id,
+                        outcome="broken" if after.named("hallucinated") else "fixed",
+                        original=before,
+                        edited=after,
+                    )
+                )
+        arm.invented, arm.lost = dict(invented.most_common()), dict(lost.most_common())
+        if (repetition := arm.scores["repetition"] or 0) > REPETITIVE:
+            arm.warnings.append(
+                f"The captions are repetitive: {repetition:.0f}% of their 4-grams repeat an earlier one."
+            )
+        if _says_less(arm):
+            for name in self.headline:
+                if arm.differences[name].verdict == BETTER:
+                    arm.differences[name].verdict = arm.verdict = SAYING_LESS
+            if arm.verdict == NO_CHANGE:
+                arm.verdict = WORSE  # it says less, and gains nothing by it
+
+    def _caption(self, sample: Sample, answers: Answers) -> Caption:
+        key = (sample.image_id, answers[sample.image_id])
+        if key not in self._captions:
+            verdict = by_labels(sample.objects or frozenset(), sample.unsure)
+            self._captions[key] = Caption.of(key[1], verdict, self._vocabulary)
+        return self._captions[key]
+
+
+def _says_less(arm: Arm) -> bool:
+    """Whether the arm detectably finds less, or is shorter, vaguer or more repetitive beyond the tolerances."""
+    if not (found := arm.differences):
+        return False
+    words, vague, repetition = found["words"], found["vague"], found["repetition"]
+    return (
+        any(found[name].verdict == WORSE for name in ("recall", "recall_without_person") if name in found)
+        or (words.high < 0 and -words.change > LENGTH_TOLERANCE * ((arm.scores["words"] or 0) - words.change))
+        or (vague.low > 0 and vague.change > VAGUE_TOLERANCE * ((arm.scores["vague"] or 0) - vague.change))
+        or (repetition.low > 0 and repetition.change > REPETITION_TOLERANCE)
+    )

@@ -1,0 +1,70 @@
+"""The contents of `scores.json`: everything that the report and the Evaluate tab show."""
+
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from hime_core.data.records import read_records
+from hime_core.editing.settings import Setting
+from hime_core.errors import HimeError
+from hime_core.evaluation.intervals import Difference, Metric
+from hime_core.files import ASSETS, PathLike
+from hime_core.objects.verdicts import Caption
+
+FORMAT_VERSION = 1
+ORIGINAL = "original"
+
+
+class ChangedPhoto(BaseModel):
+    image_id: str
+    outcome: Literal["fixed", "broken"]  # the caption stopped, or started, hallucinating
+    original: Caption
+    edited: Caption
+
+
+class Arm(BaseModel):
+    """The original model, an edit, or a file of answers made elsewhere."""
+
+    name: str
+    setting: Setting | None = None
+    scores: dict[str, float | None]
+    differences: dict[str, Difference] = {}  # from the first arm
+    verdict: str | None = None
+    warnings: list[str] = []
+    invented: dict[str, int] = {}  # category: photos in which it was named though absent
+    lost: dict[str, int] = {}  # category: photos in which only the first arm found it
+    changed: list[ChangedPhoto] = []
+
+
+class Results(BaseModel):
+    format_version: int = FORMAT_VERSION
+    benchmark: str
+    data: str
+    photos: int
+    model: str | None = None
+    details: dict[str, str | int] = {}  # decoding, vocabulary and the like
+    metrics: dict[str, Metric]
+    arms: list[Arm]
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Results":
+        """Read a `scores.json`, or the one in a run folder."""
+        record = read_records(Path(path) / "scores.json" if Path(path).is_dir() else path)[0]
+        if isinstance(record.value, dict) and record.value.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise HimeError(f"{path} was written by a newer release; upgrade HIME Studio.")
+        results = record.parse(cls)
+        if not results.arms:
+            raise HimeError(f"{path} holds no scores.")
+        return results
+
+
+@cache
+def _shipped() -> dict[str, Results]:
+    return {path.stem: Results.load(path) for path in sorted((ASSETS / "results").glob("*.json"))}
+
+
+def shipped_results(model: str) -> dict[str, Results]:
+    """The runs that come with the package for a model, by name."""
+    return {name: results for name, results in _shipped().items() if results.model == model}

@@ -1,0 +1,1 @@
+"""The command line, the Gradio app and the HTML report."""

@@ -1,0 +1,1 @@
+"""The `hime` command. Each command imports torch only when it runs."""

@@ -1,0 +1,121 @@
+"""Commands that make a profile: fit, tune and label."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import hime_core as hime
+from hime_core import defaults
+from hime_core.errors import HimeError
+from hime_core.objects.official import read_vocabulary
+from hime_ui.cli import options as o
+from hime_ui.cli.printing import print_json
+from hime_ui.wording import outcome
+
+
+def fit(
+    data: o.Data,
+    out: Annotated[Path, Option(help="The profile to write.")],
+    images: o.Images = None,
+    limit: o.Limit = None,
+    model: o.Model = defaults.MODEL,
+    quantize: o.Quantize = None,
+    detector: o.DetectorName = defaults.DETECTOR,
+    prompt: o.Prompt = defaults.PROMPT,
+    pairs: Annotated[list[str] | None, Option(help="given, swap, add or own; repeat it for several.")] = None,
+    max_pairs: Annotated[int | None, Option(min=1, help="At most so many pairs of each style.")] = None,
+    grounded: Annotated[bool, Option(help="Also fit grounded, which takes most of the time.")] = True,
+    seed: Annotated[int, Option(min=0)] = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Fit a profile: HIS, and every method's directions."""
+    samples = o.read_samples(data, images, limit)
+    _check_profile_path(out)
+    from hime_core.calibration import with_labels
+
+    vlm = hime.load(model, quantize=quantize)
+    if any(sample.truthful is None for sample in samples) or set(pairs or ()) - {"given"}:
+        samples = with_labels(samples, partial(hime.Detector, detector))
+    profile = hime.fit(
+        vlm, samples, prompt=prompt, pairs=pairs or (), max_pairs=max_pairs, with_grounded=grounded, seed=seed
+    )
+    profile.save(out)
+    if as_json:
+        print_json(
+            {"profile": str(out), "photos": len(samples), "methods": profile.methods, "his": profile.his.tolist()}
+        )
+    else:
+        print(
+            f"Wrote {out}: {', '.join(profile.methods)}, from {len(samples)} photos. `hime tune` chooses the settings."
+        )
+
+
+def tune(
+    data: o.Data,
+    out: Annotated[Path | None, Option(help="The profile to write; by default MODEL.safetensors, here.")] = None,
+    images: o.Images = None,
+    limit: o.Limit = None,
+    model: o.Model = defaults.MODEL,
+    quantize: o.Quantize = None,
+    profile: Annotated[Path | None, Option(help="Tune this profile on all of DATA, and fit nothing.")] = None,
+    detector: o.DetectorName = defaults.DETECTOR,
+    method: o.MethodName = None,
+    synonyms: o.Synonyms = None,
+    screen_photos: Annotated[int, Option(min=1, help="Photos on which every candidate is screened.")] = 64,
+    finalists: Annotated[int, Option(min=1, help="Candidates that then caption all the tuning photos.")] = 3,
+    work: Annotated[Path | None, Option(help="Where finished steps are kept; by default OUT.work.")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """From photos to a finished profile: split, fit, and search for the best setting. Run it again to resume."""
+    vocabulary = read_vocabulary(synonyms)
+    samples = o.read_samples(data, images, limit)
+    out = out or Path(f"{Path(model).name}.safetensors")
+    _check_profile_path(out)
+    start = hime.Profile.load(profile) if profile else None
+    tuned = hime.calibrate(
+        hime.load(model, quantize=quantize),
+        samples,
+        work or out.with_name(f"{out.name}.work"),
+        method,
+        profile=start,
+        detector=partial(hime.Detector, detector),
+        vocabulary=vocabulary,
+        screen_photos=screen_photos,
+        finalists=finalists,
+    )
+    tuned.save(out)
+    best = tuned.provenance.tuned[method or tuned.methods[0]]
+    if as_json:
+        print_json({"profile": str(out), **best.model_dump()})
+    else:
+        print(f"Wrote {out}.\n{outcome(best)}")
+
+
+def label(
+    data: o.Data,
+    out: Annotated[Path, Option(help="A new JSON Lines file.")],
+    images: o.Images = None,
+    detector: o.DetectorName = defaults.DETECTOR,
+) -> None:
+    """Write a dataset in which the detector has labelled every photo that had no labels."""
+    samples = o.read_samples(data, images, None)
+    if out.exists():
+        raise HimeError(f"{out} exists; name a new file.")
+    from hime_core.calibration import with_labels, write_dataset
+
+    write_dataset(with_labels(samples, partial(hime.Detector, detector)), out)
+    print(f"Wrote {out}: {len(samples)} photos.")
+
+
+def _check_profile_path(out: Path) -> None:
+    """Fail before the slow part. A profile may replace a profile, and nothing else."""
+    from hime_core.editing.profile import read_provenance
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        if out.exists():
+            read_provenance(out)
+    except HimeError:
+        raise HimeError(f"{out} exists and is not a profile; name another file.") from None

@@ -1,0 +1,75 @@
+"""Options that several commands share, and turning them into a model, a profile and edits."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+import hime_core as hime
+from hime_core.editing.settings import Method, PairStyle, Setting, Sink, Target, Weighting
+from hime_core.errors import HimeError
+
+if TYPE_CHECKING:
+    from hime_core import VLM, Edit, Profile, Sample
+    from hime_core.objects.vocabulary import Vocabulary
+
+Data = Annotated[Path, Argument(help="A dataset (JSON Lines, COCO or LURE), or a folder of photos.")]
+Images = Annotated[Path | None, Option(help="The photos' folder, if the dataset's paths do not lead there.")]
+Limit = Annotated[int | None, Option(min=1, help="Use only the first so many photos.")]
+
+Model = Annotated[str, Option(help="A Hub name or a folder.")]
+Quantize = Annotated[Literal["nf4", "int8"] | None, Option(help="Load the model quantised.")]
+ProfilePath = Annotated[Path | None, Option("--profile", help="By default, the one shipped for the model.")]
+DetectorName = Annotated[str, Option("--detector", help="The object detector for photos without labels.")]
+
+MethodName = Annotated[Method | None, Option("--method", help="By default, the profile's best. grounded is our own.")]
+K = Annotated[int | None, Option("--k", help="Directions a layer.")]
+Layers = Annotated[str | None, Option(help="START:STOP, counted from 0, without STOP.")]
+Strength = Annotated[float | None, Option(help="0 is the original model.")]
+Weights = Annotated[Weighting | None, Option("--weighting", help="Scale each layer by its HIS complement, or not.")]
+Pairs = Annotated[PairStyle | None, Option(help="Which of the profile's pair styles to use.")]
+Targets = Annotated[Target | None, Option("--target", help="up_proj and down_proj, or down_proj alone.")]
+Sinks = Annotated[Sink | None, Option("--sink", help="Whether hime pools over the first token.")]
+Paper = Annotated[bool, Option("--paper", help="Start from the published setting, not the tuned one.")]
+
+Prompt = Annotated[str, Option(help="What to ask about each photo.")]
+Beams = Annotated[int, Option("--beams", "--num-beams", help="1 is greedy decoding.")]
+Synonyms = Annotated[Path | None, Option(help="Count with this CHAIR synonyms file and the official rules.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+EDIT_OPTIONS = (*Setting.model_fields, "paper")
+
+
+def edit_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The edit options that were given, out of a command's arguments."""
+    return {name: value for name in EDIT_OPTIONS if (value := arguments[name]) is not None and value is not False}
+
+
+def open_model(model: str, quantize: str | None, profile: Path | None) -> tuple["VLM", "Profile"]:
+    loaded = hime.Profile.load(profile) if profile else None  # a bad path should not cost a model load
+    vlm = hime.load(model, quantize=quantize)
+    loaded = loaded or hime.shipped_profile(vlm.identity)
+    loaded.model.require_same(vlm.identity)
+    return vlm, loaded
+
+
+def parse_edit(profile: "Profile", text: str) -> "Edit":
+    """An edit written as run folders name it, such as "hime k=5 layers=20:32"; the word "paper" is --paper."""
+    options: dict[str, Any] = {}
+    for word in text.split():
+        name, equals, value = word.partition("=")
+        if word == "paper":
+            options["paper"] = True
+        elif not equals and "method" not in options:
+            options["method"] = word
+        elif equals and name in Setting.model_fields:
+            options[name] = value
+        else:
+            raise HimeError(f'--edit does not understand {word!r}; write an edit as "hime k=5 layers=20:32".')
+    return profile.edit(**options)
+
+
+def read_samples(
+    data: Path, images: Path | None, limit: int | None, vocabulary: "Vocabulary | None" = None
+) -> list["Sample"]:
+    return hime.read_dataset(data, images, vocabulary=vocabulary)[:limit]

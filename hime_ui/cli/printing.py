@@ -1,0 +1,60 @@
+"""Captions and scores on a terminal, or as JSON."""
+
+import json
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from hime_core.evaluation.mme import GROUPS
+from hime_core.evaluation.results import Arm, Results
+from hime_core.objects.verdicts import Caption
+from hime_ui.wording import SIGNS, interval, number
+
+_STYLES = {"present": "green", "hallucinated": "bold red", "unsure": "yellow"}
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_caption(title: str, caption: Caption) -> None:
+    line = Text.assemble((f"{title}: ", "bold"))
+    for text, mention in caption.pieces():
+        line.append(text + SIGNS[mention.verdict] if mention else text, _STYLES[mention.verdict] if mention else None)
+    Console().print(line)
+
+
+def print_results(results: Results, as_json: bool) -> None:
+    if as_json:
+        arms = [_arm_document(results, arm) for arm in results.arms]
+        about = {"benchmark": results.benchmark, "photos": results.photos}
+        print_json(about | (arms[0] if len(arms) == 1 else {"arms": arms}))
+        return
+    console, first = Console(), results.arms[0]
+    for arm in results.arms[1:] or [first]:
+        console.print(Text(f"\n{arm.name}: {arm.verdict}" if arm.verdict else arm.name, "bold"))
+        compared = [first.name, "this", "change [95% interval]", "verdict"] if arm is not first else ["score"]
+        table = Table(f"{results.photos} photos", *(Column(Text(title)) for title in compared), box=None)
+        for name, metric in results.metrics.items():
+            row = [metric.title, number(first.scores.get(name))]
+            if arm is not first:
+                difference = arm.differences.get(name)
+                row += [
+                    number(arm.scores.get(name)),
+                    *([interval(difference), difference.verdict] if difference else []),
+                ]
+            table.add_row(*map(Text, row))
+        console.print(table)
+    for arm in results.arms:
+        for warning in arm.warnings:
+            console.print(Text(f"Warning, {arm.name}: {warning}", "yellow"))
+
+
+def _arm_document(results: Results, arm: Arm) -> dict[str, Any]:
+    scores: dict[str, Any] = dict(arm.scores)
+    if results.benchmark == "mme":
+        scores = {name: scores.pop(name) for name in GROUPS} | {"tasks": scores}
+    shown = {"name", "warnings"} | ({"verdict", "differences"} if arm.differences else set())
+    return scores | arm.model_dump(include=shown)

@@ -1,0 +1,112 @@
+"""Commands that use a finished profile: app, compare and export."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+import hime_core as hime
+from hime_core import defaults
+from hime_ui.cli import options as o
+from hime_ui.cli.printing import print_caption, print_json
+
+
+def app(
+    port: Annotated[int | None, Option(min=1, max=65535, help="By default, the first free one from 7860.")] = None,
+    model: o.Model = defaults.MODEL,
+    quantize: o.Quantize = None,
+    profile: o.ProfilePath = None,
+    detector: o.DetectorName = defaults.DETECTOR,
+) -> None:
+    """Start the app, on this machine only."""
+    from hime_ui.page.server import serve
+
+    serve(model, quantize, profile, detector, port)
+
+
+def compare(
+    images: Annotated[list[Path], Argument(help="One or more photos.")],
+    objects: Annotated[str | None, Option(help="What the photos really show, separated by commas.")] = None,
+    truth: Annotated[Path | None, Option(help="A dataset whose labels overrule the detector.")] = None,
+    model: o.Model = defaults.MODEL,
+    quantize: o.Quantize = None,
+    profile: o.ProfilePath = None,
+    detector: o.DetectorName = defaults.DETECTOR,
+    method: o.MethodName = None,
+    k: o.K = None,
+    layers: o.Layers = None,
+    strength: o.Strength = None,
+    weighting: o.Weights = None,
+    pairs: o.Pairs = None,
+    target: o.Targets = None,
+    sink: o.Sinks = None,
+    paper: o.Paper = False,
+    prompt: o.Prompt = defaults.PROMPT,
+    max_new_tokens: int = defaults.NEW_TOKENS,
+    beams: o.Beams = 1,
+    as_json: o.Json = False,
+) -> None:
+    """Caption photos before and after the edit, marking each object present, hallucinated or unsure."""
+    chosen = o.edit_options(locals())
+    from hime_core.data.datasets import labels
+    from hime_core.objects.verdicts import by_labels
+    from hime_core.objects.vocabulary import coco_vocabulary
+    from hime_core.progress import Bar
+
+    for image in images:
+        hime.load_image(image)  # a bad photo should not cost a model load
+    samples = hime.read_dataset(truth) if truth else []
+    judges = {s.image.resolve(): by_labels(s.objects, s.unsure) for s in samples if s.objects is not None}
+    if objects is not None:
+        named = labels(filter(str.strip, objects.split(",")), coco_vocabulary(), "--objects")
+        judges = {image.resolve(): by_labels(named) for image in images}
+    vlm, fitted = o.open_model(model, quantize, profile)
+    edit = fitted.edit(**chosen)
+    if unlabelled := [image.resolve() for image in images if image.resolve() not in judges]:
+        finder = hime.Detector(detector)
+        judges |= {image: finder.detect(image).verdict for image in Bar(unlabelled, desc="Detecting")}
+    comparisons = [
+        hime.compare(vlm, image, edit, judges[image.resolve()], prompt, max_new_tokens=max_new_tokens, num_beams=beams)
+        for image in Bar(images, desc="Captioning")
+    ]
+    if as_json:
+        print_json(
+            [
+                {"image": str(image), "original": pair.original.model_dump(), "edited": pair.edited.model_dump()}
+                for image, pair in zip(images, comparisons, strict=True)
+            ]
+        )
+        return
+    print(f"Edit: {edit.setting.label}\n✓ present, ✗ hallucinated, ? unsure. Only COCO's 80 categories are checked.")
+    for image, pair in zip(images, comparisons, strict=True):
+        print(f"\n{image}")
+        print_caption("Original", pair.original)
+        print_caption("Edited", pair.edited)
+
+
+def export(
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    format: Annotated[Literal["lora", "merged"], Option(help="A PEFT adapter, or a whole checkpoint.")] = "lora",
+    model: o.Model = defaults.MODEL,
+    quantize: o.Quantize = None,
+    profile: o.ProfilePath = None,
+    method: o.MethodName = None,
+    k: o.K = None,
+    layers: o.Layers = None,
+    strength: o.Strength = None,
+    weighting: o.Weights = None,
+    pairs: o.Pairs = None,
+    target: o.Targets = None,
+    sink: o.Sinks = None,
+    paper: o.Paper = False,
+    as_json: o.Json = False,
+) -> None:
+    """Save the edit in a form that needs none of this package."""
+    chosen = o.edit_options(locals())
+    vlm, fitted = o.open_model(model, quantize, profile)
+    edit = fitted.edit(**chosen)
+    hime.export(vlm, edit, out, format)
+    if as_json:
+        print_json({"out": str(out), "format": format, "setting": edit.setting.model_dump()})
+    else:
+        print(f"Wrote {out}: {edit.setting.label}")

@@ -1,0 +1,25 @@
+"""HTML from templates that escape everything, so that users' and models' text stays text."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader
+
+from hime_core.data.images import load_image
+from hime_ui.wording import interval, number
+
+TEMPLATES = Path(__file__).with_name("templates")
+
+environment = Environment(loader=FileSystemLoader(TEMPLATES), autoescape=True)
+environment.globals |= {"number": number, "interval": interval}
+parts: Any = environment.get_template("parts.jinja").module
+
+
+def thumbnail(photo: Path) -> str:
+    """A small JPEG as a data address."""
+    picture, jpeg = load_image(photo), io.BytesIO()
+    picture.thumbnail((240, 240))
+    picture.save(jpeg, "JPEG", quality=75)
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

@@ -1,0 +1,71 @@
+"""Slow work on its own thread, so that the page can show progress and a visitor can walk away from it.
+
+Gradio may run a generator's steps on different threads and never stops a running one, so no lock or torch mode
+is held across a `yield`: the work keeps its thread, and stops at its next report once nobody listens.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from hime_core.errors import HimeError, first_line
+from hime_core.progress import listening
+
+T = TypeVar("T")
+
+_REFRESH_SECONDS = 0.15
+_ABANDONED_SECONDS = 30
+
+
+class Stopped(BaseException):
+    """The work was cancelled. Not an Exception, so that no library's handler swallows it."""
+
+
+class Job(Generic[T]):
+    """Runs `work(job)`. Iterate to follow it, then take `result()`."""
+
+    def __init__(self, work: Callable[["Job[T]"], T], wanted: Callable[[], bool] = lambda: True) -> None:
+        self.partial: Any = None
+        self._message, self._wanted, self._closed = "Starting", wanted, False
+        self._started = self._watched = time.monotonic()
+        self._future: Future[T] = Future()
+        threading.Thread(target=self._run, args=(work,), daemon=True).start()
+
+    def report(self, message: str, partial: Any = None) -> None:
+        """Called by the work, whose thread it stops if the result is no longer wanted."""
+        if self._closed or not self._wanted() or time.monotonic() - self._watched > _ABANDONED_SECONDS:
+            raise Stopped
+        self._message = message
+        if partial is not None:
+            self.partial = partial
+
+    def __iter__(self) -> Iterator[str]:
+        """A status line several times a second, until the work ends."""
+        try:
+            while not wait([self._future], _REFRESH_SECONDS).done:
+                self._watched = time.monotonic()
+                yield f"{self._message} ({self._watched - self._started:.0f} s)"
+        finally:
+            self._closed = True
+
+    def result(self) -> T:
+        """Raises HimeError for whatever a visitor should be told in a line, cancelling included."""
+        try:
+            return self._future.result()
+        except Stopped:
+            raise HimeError("Stopped.") from None
+        except (torch.OutOfMemoryError, MemoryError):
+            raise HimeError("The machine ran out of memory; try fewer tokens or beams, or a quantised model.") from None
+        except OSError as error:
+            raise HimeError(first_line(error)) from error
+
+    def _run(self, work: Callable[["Job[T]"], T]) -> None:
+        try:
+            with listening(self.report):
+                self._future.set_result(work(self))
+        except BaseException as error:
+            self._future.set_exception(error)

@@ -1,0 +1,123 @@
+"""The Calibrate tab: a profile from the visitor's own photos, which no other visitor can reach."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from hime_core.calibration import calibrate
+from hime_core.data.datasets import Sample, read_dataset
+from hime_core.data.images import SUFFIXES
+from hime_core.editing.profile import Profile
+from hime_core.errors import HimeError
+from hime_ui.markup import parts
+from hime_ui.page.background import Job
+from hime_ui.page.events import QUIET, Values
+from hime_ui.page.studio import Studio, Visit
+from hime_ui.wording import outcome
+
+SHARED_PHOTO_LIMIT = 40  # where visitors share the machine
+_DATASETS = (".json", ".jsonl")
+
+
+class CalibrateTab:
+    def __init__(self, studio: Studio, visit: gr.State, model: gr.Dropdown) -> None:
+        self._studio, self._visit, self._model = studio, visit, model
+        gr.Markdown(
+            "Make a profile for the chosen model from photos like the ones it will see; use a few hundred. The detector "
+            "labels them, unless you add a dataset file with labels or caption pairs. The profile is yours alone."
+        )
+        with gr.Row():
+            with gr.Column():
+                types = [*SUFFIXES, *_DATASETS]
+                self._files = gr.File(
+                    file_count="multiple", file_types=types, label="Photos", height=260, elem_id="calibration-files"
+                )
+                self._method = gr.Radio(
+                    [("grounded (ours)", "grounded"), ("hime (the paper)", "hime"), "nullu"],
+                    value="grounded",
+                    label="Method to tune",
+                    info="All are fitted; this one also gets its k, layers and strength searched",
+                )
+                with gr.Row():
+                    self._start = gr.Button("Calibrate", variant="primary", elem_id="calibrate")
+                    self._cancel = gr.Button("Cancel", elem_id="cancel-calibration")
+            with gr.Column():
+                self._saved = gr.File(
+                    label="Or upload a saved profile", file_types=[".safetensors"], height=150, elem_id="saved-profile"
+                )
+                self._status = gr.HTML(elem_id="calibrate-status")
+                self._download = gr.File(label="Your profile", interactive=False, visible=False, elem_id="new-profile")
+
+    def connect(self) -> list[Any]:
+        """Wire the tab, and return the triggers after which the visitor may have a new profile."""
+        session = [self._visit, self._model]
+        made = self._start.click(
+            self._calibrate, [*session, self._files, self._method], [self._status, self._download], **QUIET
+        )
+        self._cancel.click(lambda visit: visit.cancelled.add("calibrate"), self._visit, **QUIET)
+        uploaded = self._saved.upload(self._adopt, [*session, self._saved], self._status, **QUIET)
+        return [made.then, uploaded.then]
+
+    def _calibrate(self, visit: Visit, model: str, files: list[str] | None, method: Any) -> Iterator[Values]:
+        home = Path(visit.scratch.name)
+
+        def work(job: Job[Profile]) -> Profile:
+            with tempfile.TemporaryDirectory(dir=home) as folder:
+                samples = self._gather([Path(file) for file in files or ()], Path(folder))
+                return calibrate(
+                    self._studio.vlm(model), samples, Path(folder) / ".work", method, detector=self._studio.detector
+                )
+
+        visit.cancelled.discard("calibrate")
+        job = Job(work, wanted=lambda: "calibrate" not in visit.cancelled)
+        for status in job:
+            yield {self._status: parts.note(status)}
+        try:
+            profile = job.result()
+            profile.save(path := home / f"{Path(model).name}.safetensors")
+        except HimeError as error:
+            yield {self._status: parts.note(error, "error")}
+            return
+        visit.profiles[model] = profile
+        yield {
+            self._status: parts.note(
+                f"{outcome(profile.provenance.tuned[method])} The Compare tab now uses this profile."
+            ),
+            self._download: gr.update(value=str(path), visible=True),
+        }
+
+    def _gather(self, files: list[Path], folder: Path) -> list[Sample]:
+        """Uploads arrive without their folders, so a dataset's photos are matched by file name."""
+        datasets = [file for file in files if file.suffix.lower() in _DATASETS]
+        photos = [file for file in files if file not in datasets]
+        if not photos or len(datasets) > 1:
+            raise HimeError("Upload photos, and at most one dataset file.")
+        if not self._studio.local and len(photos) > SHARED_PHOTO_LIMIT:
+            raise HimeError(
+                f"This shared app takes at most {SHARED_PHOTO_LIMIT} photos; run it on your own machine for more."
+            )
+        for photo in photos:
+            if (folder / photo.name).exists():
+                raise HimeError(f"Two photos are both called {photo.name}; rename one.")
+            shutil.copyfile(photo, folder / photo.name)
+        samples = read_dataset(datasets[0], folder, by_name=True) if datasets else read_dataset(folder)
+        return [replace(sample, private=True) for sample in samples]
+
+    def _adopt(self, visit: Visit, model: str, path: str) -> Iterator[str]:
+        def work(job: Job[Profile]) -> Profile:
+            profile = Profile.load(path)
+            profile.model.require_same(self._studio.vlm(model).identity)
+            return profile
+
+        job = Job(work)
+        yield from map(parts.note, job)
+        try:
+            visit.profiles[model] = job.result()
+            yield parts.note("The Compare tab now uses this profile.")
+        except HimeError as error:
+            yield parts.note(error, "error")

@@ -1,0 +1,216 @@
+"""The Compare tab: one photo, captioned before and after the edit."""
+
+import shutil
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from hime_core import defaults
+from hime_core.comparison import CaptionMemo, Comparison
+from hime_core.data.images import load_image
+from hime_core.editing.export import export
+from hime_core.errors import HimeError
+from hime_core.files import ASSETS
+from hime_core.objects.vocabulary import coco_vocabulary
+from hime_ui.layer_charts import his_chart
+from hime_ui.markup import parts
+from hime_ui.page.background import Job
+from hime_ui.page.boxes import with_boxes
+from hime_ui.page.controls import Controls, describe
+from hime_ui.page.events import LATEST, QUIET, Values
+from hime_ui.page.studio import Photo, Request, Studio, Visit
+
+EXAMPLES = ["coffee", "photographer", "astronaut", "cat", "rocket", "clock"]
+
+
+class PhotoInput(gr.Image):
+    """Hands over the uploaded file untouched, so that our one loader reads it."""
+
+    is_template = True
+
+    def preprocess(self, payload: Any) -> Any:
+        return payload and payload.path
+
+
+class CompareTab:
+    def __init__(self, studio: Studio, visit: gr.State, model: gr.Dropdown) -> None:
+        self._studio, self._visit, self._model = studio, visit, model
+        with gr.Row():
+            with gr.Column(scale=3, min_width=280):
+                self.photo = PhotoInput(
+                    type="filepath",
+                    sources=["upload", "clipboard"],
+                    show_label=False,
+                    height=215,
+                    buttons=[],
+                    elem_id="photo",
+                )
+                photos = [[str(ASSETS / "examples" / f"{name}.jpg")] for name in EXAMPLES]
+                gr.Examples(
+                    photos, self.photo, label=None, cache_examples=False, api_visibility="private", elem_id="examples"
+                )
+            with gr.Column(scale=7, elem_id="captions"):
+                with gr.Row(equal_height=True):
+                    self._original, self._edited = (
+                        gr.HTML(label=name, show_label=True, container=True, padding=True, elem_id=name.lower())
+                        for name in ("Original", "Edited")
+                    )
+                self._status = gr.HTML(elem_id="status")
+                gr.HTML(parts.legend())
+        with gr.Row():
+            with gr.Column(elem_id="controls"):
+                self.controls = Controls()
+            self._chart = gr.Plot(show_label=False, elem_id="his-chart")
+        with gr.Row():
+            with gr.Column():
+                self._prompt = gr.Textbox(
+                    defaults.PROMPT, label="Prompt", info="Press Enter to caption again", max_lines=1
+                )
+                self._present = _object_list(
+                    "Really in the photo", "From the detector. Correct it, or type a word of your own."
+                )
+                self._absent = _object_list("Not in the photo", "Settle an unsure object, or have another word marked.")
+            self._boxes = gr.Image(
+                label="What the detector sees", interactive=False, height=310, format="jpeg", elem_id="boxes"
+            )
+        with gr.Accordion("More settings", open=False):
+            self.controls.add_rare()
+            with gr.Row():
+                self._tokens = gr.Slider(
+                    1, 512, defaults.NEW_TOKENS, step=1, label="Token limit", info="The paper uses 64"
+                )
+                self._beams = gr.Slider(1, 4, 1, step=1, label="Beams", info="1 is greedy decoding")
+        with gr.Row():
+            self._paper = gr.Button("Use the paper's setting")
+            self._tuned = gr.Button("Use the best measured setting")
+            self._export = gr.Button("Export this edit as a LoRA adapter")
+        self._adapter = gr.File(label="Adapter", visible=False, elem_id="adapter")
+
+    def connect(self, page: gr.Blocks, profile_changed: list[Any], tab_opened: Any) -> Any:
+        """Wire the tab, and return the event that follows every change of the request."""
+        controls, session = self.controls, [self._visit, self._model]
+        settings = {*session, self.photo, self._prompt, self._tokens, self._beams, *controls.all}
+        marks = [self._original, self._edited, self._status]
+        reset = gr.on(
+            [page.load, self._model.input, self._tuned.click, *profile_changed],
+            self._start,
+            session,
+            [*controls.all, self._status],
+            **QUIET,
+        )
+        controls.method.input(self._start, [*session, controls.method], [*controls.all, self._status], **LATEST)
+        self._paper.click(lambda v, m: self._start(v, m, paper=True), session, [*controls.all, self._status], **QUIET)
+
+        triggers = [control.change for control in (self.photo, self._tokens, self._beams, *controls.all)]
+        triggers += [self._prompt.submit, self._prompt.blur, reset.then, tab_opened.then]
+        outputs = [self._chart, controls.effect, self._boxes, self._present, self._absent, *marks]
+        # The quick step records the request and redraws the plot; the slow one always works on the latest record.
+        recorded = gr.on(triggers, self._record, settings, outputs, **LATEST)
+        recorded.then(self._caption, self._visit, [*marks, self._boxes, self._present], **LATEST)
+        lists = [self._present, self._absent]
+        gr.on([box.input for box in lists], self._correct, [self._visit, *lists], marks, **LATEST)
+        self._export.click(self._save_adapter, self._visit, self._adapter, api_visibility="private")
+        return recorded
+
+    def _start(self, visit: Visit, model: str, method: str | None = None, paper: bool = False) -> Values:
+        try:
+            profile = visit.profile(self._studio, model)
+            return self.controls.show(profile, profile.setting(method, paper=paper))
+        except HimeError as error:
+            return {self._status: parts.note(error, "error")}
+
+    def _record(self, values: Values) -> Values:
+        visit, model, path = values[self._visit], values[self._model], values[self.photo]
+        update: Values = {}
+        try:
+            if path != (visit.photo and visit.photo.path):
+                update = {self._boxes: None, self._present: [], self._absent: [], self._original: "", self._edited: ""}
+                visit.photo = None
+                visit.photo = path and Photo(path, load_image(path))
+            profile = visit.profile(self._studio, model)
+            setting = self.controls.read(profile, values)
+        except HimeError as error:
+            visit.request = None
+            return update | {self._status: parts.note(error, "error"), self._edited: ""}
+        decoding = values[self._prompt], values[self._tokens], values[self._beams]
+        request = Request(model, profile, setting, visit.photo, *decoding)
+        if request != visit.request:
+            visit.request = request
+        if not visit.photo:
+            update[self._status] = parts.note("Upload or paste a photo, or pick an example.")
+        effect = parts.note(describe(profile, setting))
+        return update | {self._chart: his_chart(profile, setting, 290), self.controls.effect: effect}
+
+    def _caption(self, visit: Visit) -> Iterator[Values]:
+        """Serve the latest request, starting over whenever it changes."""
+        served = None
+        while (request := visit.request) is not served and request and request.photo:
+            served, photo = request, request.photo
+            for update in self._serve(visit, request, photo):
+                if visit.request is request:
+                    yield update
+        if served is None:
+            yield gr.skip()
+
+    def _serve(self, visit: Visit, request: Request, photo: Photo) -> Iterator[Values]:
+        job = Job(lambda job: self._work(job, request, photo), wanted=lambda: visit.request is request)
+        photo.shown = None
+        for status in job:
+            yield self._marks(photo, job.partial, status) if job.partial else {self._status: parts.note(status)}
+        try:
+            texts = job.result()
+        except HimeError as error:
+            yield self._marks(photo, job.partial or ["", ""]) | {self._status: parts.note(error, "error")}
+            return
+        photo.shown = texts
+        update = self._marks(photo, texts)
+        if photo.detection and not photo.boxes_shown:
+            update[self._boxes] = with_boxes(photo.picture, photo.detection.boxes)
+            if photo.corrections is None:
+                update[self._present] = sorted(photo.detection.objects("present"))
+        yield update
+        photo.boxes_shown = visit.request is request or photo.boxes_shown
+
+    def _work(self, job: Job[list[str]], request: Request, photo: Photo) -> list[str]:
+        vlm, edit = self._studio.vlm(request.model), request.profile.edit(**dict(request.setting))
+        decoding = request.prompt, request.max_new_tokens, request.num_beams
+        memo = photo.memos.setdefault((request.model, *decoding), CaptionMemo(photo.picture, *decoding))
+        texts = memo.captions(vlm, [None, edit], lambda texts: job.report("Captioning", texts))
+        if photo.detection is None:  # after the captions, which the visitor can read meanwhile
+            detector = self._studio.detector()
+            job.report("Looking for the objects", texts)
+            photo.detection = detector.detect(photo.picture)
+        return texts
+
+    def _marks(self, photo: Photo, texts: list[str], status: str | None = None) -> Values:
+        comparison = Comparison.of(texts[0], texts[1], *photo.checker())
+        return {
+            self._original: parts.caption(comparison.original),
+            self._edited: parts.caption(comparison.edited),
+            self._status: parts.note(status) if status else parts.changes(comparison),
+        }
+
+    def _correct(self, visit: Visit, present: list[str], absent: list[str]) -> Any:
+        if (photo := visit.photo) is None:
+            return gr.skip()
+        photo.corrections = present or [], absent or []
+        return self._marks(photo, photo.shown) if photo.shown else gr.skip()
+
+    def _save_adapter(self, visit: Visit) -> Any:
+        try:
+            request = visit.current()
+            edit = request.profile.edit(**dict(request.setting))
+            folder = Path(visit.scratch.name) / f"adapter-{edit.digest}"
+            if not folder.exists():
+                export(self._studio.vlm(request.model), edit, folder)
+        except HimeError as error:
+            raise gr.Error(escape(str(error)), print_exception=False) from None
+        return gr.update(value=shutil.make_archive(str(folder), "zip", folder), visible=True)
+
+
+def _object_list(label: str, info: str) -> gr.Dropdown:
+    choices = sorted(coco_vocabulary().categories)
+    return gr.Dropdown(choices, value=[], multiselect=True, allow_custom_value=True, label=label, info=info)

@@ -1,0 +1,187 @@
+"""The Evaluate tab: shipped results, and runs of the visitor's own."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+import plotly.graph_objects as go
+
+from hime_core.errors import HimeError
+from hime_core.evaluation.catalogue import open_benchmark
+from hime_core.evaluation.manifest import run_photos
+from hime_core.evaluation.results import Arm, Results, shipped_results
+from hime_core.evaluation.runner import evaluate
+from hime_ui import result_charts as charts
+from hime_ui.markup import parts, thumbnail
+from hime_ui.page.background import Job
+from hime_ui.page.controls import Controls
+from hime_ui.page.events import LATEST, QUIET, Values
+from hime_ui.page.studio import Studio, Visit
+from hime_ui.report import write_run_report
+
+_BATCH_SIZE = 32  # small enough for the progress line to move and for Cancel to answer
+
+
+class EvaluateTab:
+    def __init__(self, studio: Studio, visit: gr.State, model: gr.Dropdown, controls: Controls) -> None:
+        self._studio, self._visit, self._model, self._controls = studio, visit, model, controls
+        with gr.Row():
+            self._run = gr.Dropdown([], label="Run", info="Shipped results for this model, and your own", elem_id="run")
+            self._arm = gr.Dropdown(
+                [], label="Setting", info="Choosing one also sets the sliders in Compare", scale=2, elem_id="arm"
+            )
+        self._status = gr.HTML(elem_id="evaluate-status")
+        with gr.Accordion("Run or load an evaluation", open=False):
+            self._upload = gr.UploadButton("Upload a run's scores.json", file_types=[".json"])
+            if studio.local:
+                self._add_local_controls()
+        self._table = gr.HTML(elem_id="scores")
+        with gr.Row():
+            self._tradeoff, self._grid, self._mme = (_plot(name) for name in ("tradeoff", "grid", "mme"))
+        with gr.Row():
+            self._invented, self._lost = _plot("invented"), _plot("lost")
+        self._outcome = gr.Radio(
+            ["fixed", "broken"],
+            value="fixed",
+            label="Photos that the setting",
+            info="fixed: the caption stopped hallucinating; broken: it started. Shipped results come without their photos.",
+        )
+        self._photos = gr.HTML(max_height=600, elem_id="changed-photos")
+
+    def _add_local_controls(self) -> None:
+        with gr.Row():
+            self._benchmark = gr.Radio(["chair", "pope", "mme"], value="chair", label="Benchmark")
+            self._data = gr.Textbox(label="Data", info="The path of a dataset, a question file or MME's folder")
+            self._limit = gr.Number(100, label="Photos", info="The first so many; 0 for all", precision=0, minimum=0)
+            self._folder = gr.Textbox("runs/app", label="Run folder", info="To write to, resume or load")
+        with gr.Row():
+            self._start = gr.Button("Evaluate the setting of the Compare tab", variant="primary")
+            self._cancel = gr.Button("Cancel")
+            self._load = gr.Button("Load the run folder")
+
+    def connect(self, tab: gr.Tab) -> None:
+        session, picker = [self._visit, self._model], [self._run, self._status]
+        listed = gr.on([tab.select, self._model.input], self._list_runs, [*session, self._run], self._run, **LATEST)
+        changes = [
+            self._run.input,
+            listed.then,
+            self._upload.upload(self._add, [self._visit, self._upload], picker, **QUIET).then,
+        ]
+        if self._studio.local:
+            job = [self._visit, self._benchmark, self._data, self._limit, self._folder]
+            changes.append(self._start.click(self._evaluate, job, picker, **QUIET).then)
+            changes.append(self._load.click(self._add, [self._visit, self._folder], picker, **QUIET).then)
+            self._cancel.click(lambda visit: visit.cancelled.add("evaluate"), self._visit, **QUIET)
+        chosen = [*session, self._run, self._arm]
+        overview = [self._table, self._tradeoff, self._grid, self._mme, self._arm]
+        shown = gr.on(changes, self._show_run, chosen, overview, **LATEST)
+        details = [self._invented, self._lost, self._outcome, self._photos]
+        gr.on(
+            [shown.then, self._arm.input, self._outcome.input],
+            self._show_arm,
+            [*chosen, self._outcome],
+            details,
+            **LATEST,
+        )
+        self._arm.select(self._adopt, chosen, [*self._controls.all, self._status], **LATEST)
+
+    def _runs(self, visit: Visit, model: str) -> dict[str, tuple[Results, dict[str, Path]]]:
+        return {name: (results, {}) for name, results in shipped_results(model).items()} | visit.runs
+
+    def _list_runs(self, visit: Visit, model: str, current: str | None) -> Any:
+        names = list(self._runs(visit, model))
+        return gr.update(choices=names, value=current if current in names else next(iter(names), None))
+
+    def _add(self, visit: Visit, path: str) -> Values:
+        location = Path(path).expanduser()
+        try:
+            name = f"{location.name} (yours)"
+            visit.runs[name] = Results.load(location), run_photos(location) if location.is_dir() else {}
+        except HimeError as error:
+            return {self._status: parts.note(error, "error")}
+        model = visit.request.model if visit.request else self._studio.first_model
+        return {self._run: gr.update(choices=list(self._runs(visit, model)), value=name), self._status: ""}
+
+    def _evaluate(self, visit: Visit, benchmark: str, data: str, limit: int, folder: str) -> Iterator[Values]:
+        def work(job: Job[None]) -> None:
+            if not data.strip() or not folder.strip():
+                raise HimeError("Name both the data and a run folder.")
+            request, out = visit.current(), Path(folder).expanduser()
+            opened = open_benchmark(benchmark, Path(data).expanduser(), limit=limit or None, prompt=request.prompt)
+            results = evaluate(
+                self._studio.vlm(request.model),
+                request.profile,
+                opened,
+                out,
+                [request.profile.edit(**dict(request.setting))],
+                max_new_tokens=request.max_new_tokens if benchmark == "chair" else None,
+                num_beams=request.num_beams,
+                batch_size=_BATCH_SIZE,
+            )
+            write_run_report(results, out)
+
+        visit.cancelled.discard("evaluate")
+        job = Job(work, wanted=lambda: "evaluate" not in visit.cancelled)
+        for status in job:
+            yield {self._status: parts.note(status)}
+        try:
+            job.result()
+            yield self._add(visit, folder)
+        except HimeError as error:
+            yield {self._status: parts.note(error, "error")}
+
+    def _chosen(self, visit: Visit, model: str, run: str, arm: str) -> tuple[Results, Arm, dict[str, Path]] | None:
+        if (found := self._runs(visit, model).get(run)) is None:
+            return None
+        results, photos = found
+        return results, next((a for a in results.arms if a.name == arm), results.arms[:2][-1]), photos
+
+    def _show_run(self, visit: Visit, model: str, run: str, arm: str) -> Values:
+        if (chosen := self._chosen(visit, model, run, arm)) is None:
+            hidden = dict.fromkeys([self._tradeoff, self._grid, self._mme], _drawn(None))
+            nothing = parts.note("No results are shipped for this model. Run or load an evaluation above.")
+            return hidden | {self._table: nothing, self._arm: gr.update(choices=[], value=None)}
+        results, current, _ = chosen
+        return {
+            self._table: parts.scores(results),
+            self._tradeoff: _drawn(charts.tradeoff_chart(results)),
+            self._grid: _drawn(charts.grid_chart(results)),
+            self._mme: _drawn(charts.mme_chart(results)),
+            self._arm: gr.update(choices=[a.name for a in results.arms[1:] or results.arms], value=current.name),
+        }
+
+    def _show_arm(self, visit: Visit, model: str, run: str, name: str, outcome: str) -> list[Any]:
+        if (chosen := self._chosen(visit, model, run, name)) is None or chosen[0].benchmark != "chair":
+            return [_drawn(None), _drawn(None), gr.update(visible=False), ""]
+        results, arm, photos = chosen
+        cards = [
+            parts.changed_photo(photo, photo.image_id in photos and thumbnail(photos[photo.image_id]))
+            for photo in arm.changed
+            if photo.outcome == outcome
+        ]
+        browser = "".join([parts.note(f"{len(cards)} {outcome}"), *cards])
+        return [
+            _drawn(charts.invented_chart(results, arm)),
+            _drawn(charts.lost_chart(arm)),
+            gr.update(visible=True),
+            browser,
+        ]
+
+    def _adopt(self, visit: Visit, model: str, run: str, name: str) -> Any:
+        if (chosen := self._chosen(visit, model, run, name)) is None or (setting := chosen[1].setting) is None:
+            return gr.skip()
+        try:
+            profile = visit.profile(self._studio, model)
+            update = self._controls.show(profile, profile.setting(**dict(setting)))
+        except HimeError as error:
+            return {self._status: parts.note(error, "error")}
+        return update | {self._status: parts.note(f"The Compare tab now uses {setting.label}.")}
+
+
+def _plot(name: str) -> gr.Plot:
+    return gr.Plot(show_label=False, visible=False, elem_id=name)
+
+
+def _drawn(figure: go.Figure | None) -> Any:
+    return gr.update(value=figure, visible=figure is not None)

@@ -1,0 +1,116 @@
+"""The Layers tab: what the profile holds, layer by layer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from hime_core.editing.inspection import direction_words, pair_scores
+from hime_core.errors import HimeError
+from hime_ui import layer_charts as charts
+from hime_ui.markup import parts
+from hime_ui.page.background import Job
+from hime_ui.page.events import LATEST, QUIET, Values
+from hime_ui.page.studio import Studio, Visit
+
+
+class LayersTab:
+    def __init__(self, studio: Studio, visit: gr.State) -> None:
+        self._studio, self._visit = studio, visit
+        gr.Markdown(
+            "HIS is how differently a layer attends under truthful and hallucinated captions. The paper edits most "
+            "where it is lowest. These figures follow the setting in the Compare tab."
+        )
+        with gr.Row():
+            self._his = gr.Plot(show_label=False, elem_id="layers-his")
+            self._overlay = gr.Plot(show_label=False, elem_id="overlay")
+        self._layer = gr.Slider(
+            0, 256, 0, step=1, label="Layer", info="The layer shown below", buttons=[], elem_id="layer"
+        )
+        with gr.Row():
+            self._spectrum = gr.Plot(show_label=False, elem_id="spectrum")
+            self._words = gr.HTML(max_height=330, elem_id="words")
+        gr.Markdown(
+            "### Your own pair\nDescribe the photo of the Compare tab twice: once truly, once with an invented object."
+        )
+        with gr.Row():
+            self._truthful = gr.Textbox(
+                label="Truthful caption", placeholder="A cup of coffee and a spoon on a saucer."
+            )
+            self._hallucinated = gr.Textbox(
+                label="Hallucinated caption", placeholder="A cup of coffee and a fork on a saucer."
+            )
+        self._measure = gr.Button("Measure this pair")
+        self._status = gr.HTML()
+        with gr.Row(visible=False) as self._pair_row:
+            self._pair = gr.Plot(show_label=False, elem_id="pair-his")
+            self._histograms = gr.Plot(show_label=False, elem_id="histograms")
+
+    def connect(self, recorded: Any) -> None:
+        """Plots in a hidden tab cannot size themselves, so they are drawn only while it is open."""
+        figures = [self._his, self._overlay, self._spectrum, self._histograms, self._layer, self._words]
+        triggers = [self._layer.input, recorded.then]
+        drawn = gr.on(triggers, self._draw, [self._visit, self._layer], figures, **LATEST)
+        drawn.then(self._name_directions, [self._visit, self._layer], self._words, **LATEST)
+        inputs = [self._visit, self._truthful, self._hallucinated, self._layer]
+        self._measure.click(
+            self._measure_pair, inputs, [self._status, self._pair_row, self._pair, self._histograms], **QUIET
+        )
+
+    def _draw(self, visit: Visit, layer: int) -> Any:
+        if visit.tab != "Layers":
+            return gr.skip()
+        try:
+            request = visit.current()
+        except HimeError as error:
+            return {self._words: parts.note(error, "error"), self._his: None, self._spectrum: None}
+        profile, top = request.profile, request.profile.model.depth - 1
+        update = {
+            self._his: charts.his_chart(profile, request.setting),
+            self._overlay: charts.overlay_chart(
+                list(dict.fromkeys([*self._studio.profiles.values(), *visit.profiles.values()]))
+            ),
+            self._spectrum: charts.spectrum_chart(profile, request.setting, min(layer, top)),
+            self._layer: gr.update(maximum=max(top, 1), **({"value": top} if layer > top else {})),
+        }
+        if visit.pair:
+            update[self._histograms] = charts.histogram_chart(visit.pair, min(layer, len(visit.pair.his) - 1))
+        return update
+
+    def _name_directions(self, visit: Visit, layer: int) -> Iterator[Any]:
+        if visit.tab != "Layers" or (request := visit.request) is None:
+            yield gr.skip()
+            return
+        subspace, layer = request.profile.subspace(request.setting), min(layer, request.profile.model.depth - 1)
+
+        def work(job: Job[Any]) -> Any:
+            vlm = self._studio.vlm(request.model)
+            request.profile.model.require_same(vlm.identity)
+            return direction_words(vlm, subspace, layer, request.setting.k)
+
+        job = Job(work)
+        yield from map(parts.note, job)
+        try:
+            yield parts.directions(job.result())
+        except HimeError as error:
+            yield parts.note(error, "error")
+
+    def _measure_pair(self, visit: Visit, truthful: str, hallucinated: str, layer: int) -> Iterator[Values]:
+        try:
+            request = visit.current()
+            if (photo := request.photo) is None:
+                raise HimeError("Choose a photo in the Compare tab first.")
+            vlm = self._studio.vlm
+            job = Job(lambda _: pair_scores(vlm(request.model), photo.picture, truthful, hallucinated, request.prompt))
+            for status in job:
+                yield {self._status: parts.note(status)}
+            visit.pair = pair = job.result()
+        except HimeError as error:
+            yield {self._status: parts.note(error, "error")}
+            return
+        yield {
+            self._status: "",
+            self._pair_row: gr.update(visible=True),
+            self._pair: charts.pair_chart(pair),
+            self._histograms: charts.histogram_chart(pair, min(layer, len(pair.his) - 1)),
+        }

@@ -1,0 +1,87 @@
+"""Putting the tabs together, and serving them."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import gradio as gr
+
+from hime_core import defaults
+from hime_core.errors import HimeError
+from hime_core.files import ASSETS
+from hime_ui.markup import TEMPLATES
+from hime_ui.page.calibrate import CalibrateTab
+from hime_ui.page.compare import CompareTab
+from hime_ui.page.evaluate import EvaluateTab
+from hime_ui.page.events import QUIET
+from hime_ui.page.layers import LayersTab
+from hime_ui.page.studio import Studio, Visit
+
+_SWEEP_SECONDS = 600
+
+
+def build(studio: Studio) -> gr.Blocks:
+    lifetime = (_SWEEP_SECONDS, defaults.UPLOAD_LIFETIME_SECONDS)
+    with gr.Blocks(title="HIME Studio", analytics_enabled=False, delete_cache=lifetime, fill_width=True) as page:
+        visit = gr.State(Visit())
+        with gr.Row(elem_id="masthead"):
+            gr.HTML(
+                "<h1>HIME Studio</h1><span>A small weight edit against objects that are not in the picture</span>",
+                scale=2,
+            )
+            model = gr.Dropdown(
+                studio.models,
+                value=studio.first_model,
+                allow_custom_value=studio.local,
+                label="Model",
+                show_label=False,
+                container=False,
+                min_width=340,
+                elem_id="model",
+            )
+        with gr.Tabs():
+            with gr.Tab("Compare") as compare_tab:
+                compare = CompareTab(studio, visit, model)
+            with gr.Tab("Layers") as layers_tab:
+                layers = LayersTab(studio, visit)
+            with gr.Tab("Evaluate") as evaluate_tab:
+                evaluate = EvaluateTab(studio, visit, model, compare.controls)
+            with gr.Tab("Calibrate") as calibrate_tab:
+                calibrate = CalibrateTab(studio, visit, model)
+        opened = [tab.select for tab in (compare_tab, layers_tab, evaluate_tab, calibrate_tab)]
+        recorded = compare.connect(page, calibrate.connect(), gr.on(opened, _note_tab, visit, **QUIET))
+        layers.connect(recorded)
+        evaluate.connect(evaluate_tab)
+    # The model takes requests in turn by itself; a limit for each handler would only stall plots behind captions.
+    return page.queue(default_concurrency_limit=None, max_size=defaults.MAX_QUEUE)
+
+
+def _note_tab(visit: Visit, event: gr.SelectData) -> None:
+    visit.tab = event.value
+
+
+def serve(model: str, quantize: str | None, profile: Path | None, detector: str, port: int | None) -> None:
+    """Listen on loopback, unless the platform names another address; visitors from elsewhere are not trusted."""
+    host = os.environ.get("GRADIO_SERVER_NAME", "127.0.0.1")
+    studio = Studio(model, quantize, profile, detector, local=host in ("127.0.0.1", "localhost"))
+    threading.Thread(target=_warm_up, args=(studio,), daemon=True).start()
+    build(studio).launch(
+        server_name=host,
+        server_port=port,
+        share=False,
+        max_file_size=f"{defaults.MAX_UPLOAD_MB}mb",
+        allowed_paths=[str(ASSETS / "examples")],
+        theme=gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
+        css_paths=[TEMPLATES / "style.css", TEMPLATES / "page.css"],
+        footer_links=["settings"],
+        run_history=False,
+        enable_monitoring=False,
+        ssr_mode=False,
+    )
+
+
+def _warm_up(studio: Studio) -> None:
+    with suppress(HimeError):  # the first request meets the same error, and shows it
+        studio.vlm(studio.first_model)
+        studio.detector()

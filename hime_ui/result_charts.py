@@ -1,0 +1,93 @@
+"""Figures of a run. Each function returns None for a run that has nothing for it to show."""
+
+from html import escape
+
+import plotly.graph_objects as go
+
+from hime_core.editing.settings import Setting
+from hime_core.evaluation.mme import TASKS
+from hime_core.evaluation.results import Arm, Results
+from hime_ui.chart_style import GREY, ORANGE, RED, chart
+
+_SYMBOLS = ["star", "circle", "square", "diamond", "triangle-up", "x"]
+_CATEGORIES = 10
+
+
+def tradeoff_chart(results: Results) -> go.Figure | None:
+    if results.benchmark != "chair":
+        return None
+    groups: dict[str, list[Arm]] = {}
+    for arm in results.arms:
+        groups.setdefault(arm.setting.method if arm.setting else arm.name, []).append(arm)
+    points = [
+        go.Scatter(
+            x=[arm.scores.get("recall_without_person") for arm in arms],
+            y=[arm.scores.get("chair_i") for arm in arms],
+            hovertext=[escape(arm.name) for arm in arms],
+            name=escape(name),
+            mode="markers",
+            marker={"size": 13, "symbol": _SYMBOLS[index % len(_SYMBOLS)], "opacity": 0.85},
+        )
+        for index, (name, arms) in enumerate(groups.items())
+    ]
+    title = "Hallucination against recall; lower right is better"
+    return chart(points, title, "Recall without person", "CHAIRi", showlegend=True, yaxis_rangemode="tozero")
+
+
+def grid_chart(results: Results) -> go.Figure | None:
+    """The largest group of settings that differ only in k and layers."""
+    groups: dict[Setting, dict[tuple[int, tuple[int, int]], Arm]] = {}
+    for arm in results.arms:
+        if arm.setting:
+            groups.setdefault(arm.setting.but(k=1, layers=(0, 1)), {})[arm.setting.k, arm.setting.layers] = arm
+    common = max(groups, key=lambda setting: len(groups[setting]), default=None)
+    if results.benchmark != "chair" or common is None or len(cells := groups[common]) < 2:
+        return None
+    ks, spans = sorted({k for k, _ in cells}), sorted({span for _, span in cells})
+    rows = [[cells[k, span].scores if (k, span) in cells else {} for k in ks] for span in spans]
+    heat = go.Heatmap(
+        x=[f"k = {k}" for k in ks],
+        y=[f"{start}:{stop}" for start, stop in spans],
+        z=[[scores.get("chair_i") for scores in row] for row in rows],
+        text=[
+            [f"{s['chair_i']:.1f} ({s['recall_without_person'] or 0:.0f})" if s else "" for s in row] for row in rows
+        ],
+        texttemplate="%{text}",
+        colorscale="RdBu_r",
+        zmid=results.arms[0].scores.get("chair_i"),
+        showscale=False,
+        xgap=2,
+        ygap=2,
+    )
+    title = f"{common.method}: CHAIRi (recall without person); blue is below the original"
+    return chart([heat], title, "", "Layers", yaxis_type="category")
+
+
+def mme_chart(results: Results) -> go.Figure | None:
+    if results.benchmark != "mme":
+        return None
+    tasks = [task for task in TASKS if task in results.metrics]
+    bars = [go.Bar(x=tasks, y=[arm.scores.get(task) for task in tasks], name=escape(arm.name)) for arm in results.arms]
+    return chart(bars, "MME by task", "", "Score out of 200", 400, showlegend=True)
+
+
+def invented_chart(results: Results, arm: Arm) -> go.Figure | None:
+    first = results.arms[0]
+    sides = [(first, GREY)] if arm is first else [(first, GREY), (arm, RED)]
+    names = sorted(first.invented | arm.invented, key=lambda n: -max(side.invented.get(n, 0) for side, _ in sides))
+    bars = [
+        go.Bar(
+            x=[escape(name) for name in names[:_CATEGORIES]],
+            y=[side.invented.get(name, 0) for name in names[:_CATEGORIES]],
+            name="edited" if side.setting else escape(side.name),
+            marker_color=colour,
+        )
+        for side, colour in sides
+    ]
+    return chart(bars, "Most often invented", "", "Photos") if names else None
+
+
+def lost_chart(arm: Arm) -> go.Figure | None:
+    names = list(arm.lost)[:_CATEGORIES]
+    bars = go.Bar(x=[escape(name) for name in names], y=[arm.lost[name] for name in names], marker_color=ORANGE)
+    return chart([bars], "True objects most often lost", "", "Photos") if names else None
