@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny_models import save_tiny_model
+from tiny_models import save_tiny_detector, save_tiny_model
 
 import hime_core as hime
+from hime_ui.cli.main import main
 
 LABELS = [
     ["dog", "frisbee"],
@@ -97,3 +98,28 @@ def profile_file(profile, tmp_path_factory):
     path = tmp_path_factory.mktemp("profile") / "tiny.safetensors"
     profile.save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def detector_folder(tmp_path_factory):
+    return save_tiny_detector(tmp_path_factory.mktemp("detector"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `hime` in this process. Returns its standard output, or its error line if it `fails`."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_info:
+            main([str(argument) for argument in arguments])
+        assert bool(exit_info.value.code) == fails, exit_info.value.code
+        return exit_info.value.code if fails else capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def tiny(tiny_folder, profile_file):
+    """The options that choose the tiny model."""
+    return ["--model", tiny_folder, "--profile", profile_file]

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from plain import Plain
+from safetensors.torch import load_file
 from tiny_models import FAMILIES, WIDTH, save_tiny_model
 
 import hime_core as hime
@@ -123,3 +125,19 @@ def test_an_edit_touches_only_the_decoder_and_leaves_nothing_behind(family):
         raise KeyError
     assert hooked() == idle
     assert all(torch.equal(tensor, before[name]) for name, tensor in vlm.model.state_dict().items())
+
+
+@pytest.mark.parametrize("method", ["hime", "grounded"])
+def test_exports_give_the_edited_logits_without_our_code(family, samples, tmp_path, method):
+    vlm, sample = family.vlm, samples[1]
+    edit = family.profile.edit(method=method, k=4, layers=range(1, 3), weighting="uniform")
+    ours = caption_logits(vlm, sample, edit)
+    merged = Plain(hime.export(vlm, edit, tmp_path / "merged", format="merged"), {})
+    adapted = Plain(vlm.checkpoint.folder, vlm.identity.image_settings)
+    adapted.model = PeftModel.from_pretrained(adapted.model, hime.export(vlm, edit, tmp_path / "lora", format="lora"))
+    for plain in (merged, adapted):
+        logits = plain.model(**plain.inputs(sample.image, sample.truthful)).logits[0, -len(ours) :].detach()
+        torch.testing.assert_close(ours, logits, atol=1e-3, rtol=1e-3)
+    before, after = (load_file(folder / "model.safetensors") for folder in (vlm.checkpoint.folder, tmp_path / "merged"))
+    assert {name: t.shape for name, t in before.items()} == {name: t.shape for name, t in after.items()}
+    assert sum(not torch.equal(before[name], after[name]) for name in before) == len(edit.factors)

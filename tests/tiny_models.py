@@ -143,3 +143,18 @@ def save_tiny_model(family, folder, seed=0):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
+
+
+def save_tiny_detector(folder):
+    """A YOLOS that sees a dog in every photo, has doubts about a cat, and rules the rest of COCO out."""
+    names = list(coco_vocabulary().categories)
+    config = tf.YolosConfig(**{**_VIT, "image_size": [32, 32]}, num_detection_tokens=2, id2label=dict(enumerate(names)))
+    model = tf.YolosForObjectDetection(config)
+    head = model.class_labels_classifier.layers[-1]
+    with torch.no_grad():
+        head.weight.zero_()
+        head.bias.fill_(-20)
+        head.bias[names.index("dog")], head.bias[names.index("cat")] = torch.tensor([0.85, 0.15]).log()
+    model.save_pretrained(folder)
+    tf.YolosImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return folder

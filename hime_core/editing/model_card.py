@@ -39,7 +39,7 @@ def _scores(edit: Edit) -> str:
     ]
     return "\n".join(
         [
-            f"On the {measured.photos} photos that chose the setting, which flatters it. Verdict: {measured.verdict}.\n",
+            f"On the {measured.photos} photos that chose it, so a little flattering. Verdict: {measured.verdict}.\n",
             "| measure | original | edited |\n|---|---|---|",
             *rows,
         ]

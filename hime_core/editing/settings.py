@@ -29,7 +29,7 @@ class Setting(BaseModel):
     method: Method
     k: int = Field(ge=1)
     layers: tuple[int, int]  # counted from 0, half-open
-    strength: float = Field(1.0, ge=0, le=MAX_STRENGTH, allow_inf_nan=False)
+    strength: float = Field(default=1.0, ge=0, le=MAX_STRENGTH, allow_inf_nan=False)
     weighting: Weighting = "his"
     pairs: PairStyle | None = None  # whose directions and HIS; None is the profile's first style
     target: Target = "both"  # up_proj and down_proj, or down_proj alone

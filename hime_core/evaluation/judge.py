@@ -79,7 +79,7 @@ class Judge:
         except openai.OpenAIError as error:
             reason = " ".join(str(error).replace(self._key, "***").split())[:300]
             raise HimeError(
-                f"The judge failed ({reason}). Check its address, its model and {KEY_VARIABLE}, then run again to resume."
+                f"The judge failed ({reason}). Check its address, its model and {KEY_VARIABLE}; a rerun resumes."
             ) from None
         choices = getattr(reply, "choices", None)
         return (choices[0].message.content or "").replace(self._key, "***") if choices else ""

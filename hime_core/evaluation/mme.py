@@ -44,7 +44,7 @@ class Mme(KeyedBenchmark):
 
     @classmethod
     def read(cls, folder: PathLike) -> "Mme":
-        """The official layout: a folder a task, with a text file for each photo beside it or in questions_answers_YN."""
+        """The official layout: a folder a task, with each photo's text file beside it or in questions_answers_YN."""
         questions = []
         for task, home in _entries(folder, "").items():
             for photo in list_images(home):
@@ -63,7 +63,8 @@ class Mme(KeyedBenchmark):
     @classmethod
     def read_answers(cls, folder: PathLike) -> tuple["Mme", Answers]:
         """The evaluation tool's layout: a file a task, of photo, question, right answer and given answer."""
-        questions, answers = [], {}
+        questions: list[Question] = []
+        answers: dict[str, str] = {}
         for task, path in _entries(folder, ".txt").items():
             photos: dict[str, list[tuple[str, ...]]] = {}
             for line in read_lines(path):

@@ -64,7 +64,7 @@ def evaluate(
             manifest = manifest.continuing(Manifest.load(out), out)
         write_text(out / MANIFEST, manifest.model_dump_json(indent=1))
         journal = Journal(out / ANSWERS)
-        answers = {name: {} for name in (ORIGINAL, *manifest.arms)} | read_answers(out)
+        answers: dict[str, dict[str, str]] = {name: {} for name in (ORIGINAL, *manifest.arms)} | read_answers(out)
 
         def missing(questions: Sequence[Question], arm: str) -> list[Question]:
             return [question for question in questions if question.id not in answers[arm]]

@@ -64,9 +64,25 @@ class VLM:
         return self.quantize or str(self.model.dtype).removeprefix("torch.")
 
     @overload
-    def caption(self, image: ImageLike, prompt: str = ..., **options: Any) -> str: ...
+    def caption(
+        self,
+        image: ImageLike,
+        prompt: str = ...,
+        *,
+        edit: Edit | None = ...,
+        max_new_tokens: int = ...,
+        num_beams: int = ...,
+    ) -> str: ...
     @overload
-    def caption(self, image: Sequence[ImageLike], prompt: str = ..., **options: Any) -> list[str]: ...
+    def caption(
+        self,
+        image: Sequence[ImageLike],
+        prompt: str = ...,
+        *,
+        edit: Edit | None = ...,
+        max_new_tokens: int = ...,
+        num_beams: int = ...,
+    ) -> list[str]: ...
     def caption(
         self,
         image: ImageLike | Sequence[ImageLike],

@@ -45,7 +45,7 @@ _VERBS = frozenset(
 )
 _LOOK_ALIKES = [frozenset(_entries(group)) for group in _DATA["look_alikes"]["groups"]]
 
-_TOKEN = re.compile(r"[^\W_]+|['’](?:s|t|clock)\b|[^\s\-*_]", re.IGNORECASE)
+_TOKEN = re.compile(r"[^\W_]+|['’](?:s|t|clock)\b|[^\s\-*_]|\n", re.IGNORECASE)
 _ARTICLES = frozenset("a an the one another this that each single".split())
 _LINKS = frozenset(
     """about above across against along among and are around as at atop be because behind below beneath beside between
@@ -93,7 +93,7 @@ class Vocabulary:
 
     def category(self, label: str) -> str | None:
         """The category of a label such as "TV", "sofas" or "dining_table"."""
-        return self._phrases.get(_key(label))
+        return self._phrases.get(_key(label.strip()))
 
     def including(self, words: Iterable[str]) -> "Vocabulary":
         """This vocabulary, with each word it lacks as a category of its own."""
@@ -108,9 +108,7 @@ class Vocabulary:
         while start < len(words):
             end, category = self._match(words, start)
             if category is not None:
-                # A line break ends a phrase, as in a list of one object a line.
-                joined = end < len(words) and "\n" not in text[tokens[end - 1].end : tokens[end].start]
-                following = words[end : end + self._longest + 1] if joined else []
+                following = words[end : end + self._longest + 1]
                 if self._is_object(words, start, end, category, following) and not _is_negated(words, start, end):
                     mentions.append(Mention(tokens[start].start, tokens[end - 1].end, category))
             start = end

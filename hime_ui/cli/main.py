@@ -16,10 +16,15 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (using.app, using.compare, fitting.fit, fitting.tune, fitting.label):
-    cli.command()(command)
-for command in (evaluating.evaluate, evaluating.sweep, scoring.score, using.export):
-    cli.command()(command)
+cli.command()(using.app)
+cli.command()(using.compare)
+cli.command()(fitting.fit)
+cli.command()(fitting.tune)
+cli.command()(fitting.label)
+cli.command()(evaluating.evaluate)
+cli.command()(evaluating.sweep)
+cli.command()(scoring.score)
+cli.command()(using.export)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -16,7 +16,7 @@ from hime_core.editing.profile import Profile
 from hime_core.errors import HimeError
 from hime_ui.markup import parts
 from hime_ui.page.background import Job
-from hime_ui.page.events import QUIET, Values
+from hime_ui.page.events import QUIET, Values, after
 from hime_ui.page.studio import Studio, Visit
 from hime_ui.wording import outcome
 
@@ -28,8 +28,8 @@ class CalibrateTab:
     def __init__(self, studio: Studio, visit: gr.State, model: gr.Dropdown) -> None:
         self._studio, self._visit, self._model = studio, visit, model
         gr.Markdown(
-            "Make a profile for the chosen model from photos like the ones it will see; use a few hundred. The detector "
-            "labels them, unless you add a dataset file with labels or caption pairs. The profile is yours alone."
+            "Make a profile for the chosen model from photos like the ones it will see; use a few hundred. "
+            "The detector labels them, unless you add a dataset file with labels or caption pairs. Only you get the profile."
         )
         with gr.Row():
             with gr.Column():
@@ -61,7 +61,7 @@ class CalibrateTab:
         )
         self._cancel.click(lambda visit: visit.cancelled.add("calibrate"), self._visit, **QUIET)
         uploaded = self._saved.upload(self._adopt, [*session, self._saved], self._status, **QUIET)
-        return [made.then, uploaded.then]
+        return [after(made), after(uploaded)]
 
     def _calibrate(self, visit: Visit, model: str, files: list[str] | None, method: Any) -> Iterator[Values]:
         home = Path(visit.scratch.name)

@@ -20,19 +20,11 @@ from hime_ui.markup import parts
 from hime_ui.page.background import Job
 from hime_ui.page.boxes import with_boxes
 from hime_ui.page.controls import Controls, describe
-from hime_ui.page.events import LATEST, QUIET, Values
+from hime_ui.page.events import LATEST, QUIET, Values, after
+from hime_ui.page.photo_input import PhotoInput
 from hime_ui.page.studio import Photo, Request, Studio, Visit
 
 EXAMPLES = ["coffee", "photographer", "astronaut", "cat", "rocket", "clock"]
-
-
-class PhotoInput(gr.Image):
-    """Hands over the uploaded file untouched, so that our one loader reads it."""
-
-    is_template = True
-
-    def preprocess(self, payload: Any) -> Any:
-        return payload and payload.path
 
 
 class CompareTab:
@@ -104,8 +96,9 @@ class CompareTab:
         controls.method.input(self._start, [*session, controls.method], [*controls.all, self._status], **LATEST)
         self._paper.click(lambda v, m: self._start(v, m, paper=True), session, [*controls.all, self._status], **QUIET)
 
-        triggers = [control.change for control in (self.photo, self._tokens, self._beams, *controls.all)]
-        triggers += [self._prompt.submit, self._prompt.blur, reset.then, tab_opened.then]
+        watched: list[Any] = [self.photo, self._tokens, self._beams, *controls.all]
+        triggers = [control.change for control in watched]
+        triggers += [self._prompt.submit, self._prompt.blur, after(reset), after(tab_opened)]
         outputs = [self._chart, controls.effect, self._boxes, self._present, self._absent, *marks]
         # The quick step records the request and redraws the plot; the slow one always works on the latest record.
         recorded = gr.on(triggers, self._record, settings, outputs, **LATEST)

@@ -16,7 +16,7 @@ from hime_ui import result_charts as charts
 from hime_ui.markup import parts, thumbnail
 from hime_ui.page.background import Job
 from hime_ui.page.controls import Controls
-from hime_ui.page.events import LATEST, QUIET, Values
+from hime_ui.page.events import LATEST, QUIET, Values, after
 from hime_ui.page.studio import Studio, Visit
 from hime_ui.report import write_run_report
 
@@ -45,7 +45,7 @@ class EvaluateTab:
             ["fixed", "broken"],
             value="fixed",
             label="Photos that the setting",
-            info="fixed: the caption stopped hallucinating; broken: it started. Shipped results come without their photos.",
+            info="fixed: the caption stopped hallucinating; broken: it started. Shipped results have no photos.",
         )
         self._photos = gr.HTML(max_height=600, elem_id="changed-photos")
 
@@ -65,20 +65,20 @@ class EvaluateTab:
         listed = gr.on([tab.select, self._model.input], self._list_runs, [*session, self._run], self._run, **LATEST)
         changes = [
             self._run.input,
-            listed.then,
-            self._upload.upload(self._add, [self._visit, self._upload], picker, **QUIET).then,
+            after(listed),
+            after(self._upload.upload(self._add, [self._visit, self._upload], picker, **QUIET)),
         ]
         if self._studio.local:
             job = [self._visit, self._benchmark, self._data, self._limit, self._folder]
-            changes.append(self._start.click(self._evaluate, job, picker, **QUIET).then)
-            changes.append(self._load.click(self._add, [self._visit, self._folder], picker, **QUIET).then)
+            changes.append(after(self._start.click(self._evaluate, job, picker, **QUIET)))
+            changes.append(after(self._load.click(self._add, [self._visit, self._folder], picker, **QUIET)))
             self._cancel.click(lambda visit: visit.cancelled.add("evaluate"), self._visit, **QUIET)
         chosen = [*session, self._run, self._arm]
         overview = [self._table, self._tradeoff, self._grid, self._mme, self._arm]
         shown = gr.on(changes, self._show_run, chosen, overview, **LATEST)
         details = [self._invented, self._lost, self._outcome, self._photos]
         gr.on(
-            [shown.then, self._arm.input, self._outcome.input],
+            [after(shown), self._arm.input, self._outcome.input],
             self._show_arm,
             [*chosen, self._outcome],
             details,

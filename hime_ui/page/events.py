@@ -1,6 +1,9 @@
 """How every tab wires its events."""
 
+import time
 from typing import Any
+
+import gradio as gr
 
 Values = dict[Any, Any]  # by component
 
@@ -8,3 +11,10 @@ Values = dict[Any, Any]  # by component
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
 # Gradio's default drops a change that is made while the handler runs.
 LATEST: dict[str, Any] = {**QUIET, "trigger_mode": "always_last"}
+
+
+def after(event: Any) -> Any:
+    """A trigger that fires once `event` is done. `gr.on` cannot take `event.then` among its triggers."""
+    signal = gr.State(0)
+    event.then(lambda: time.monotonic_ns(), None, signal, **LATEST)
+    return signal.change

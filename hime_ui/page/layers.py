@@ -10,7 +10,7 @@ from hime_core.errors import HimeError
 from hime_ui import layer_charts as charts
 from hime_ui.markup import parts
 from hime_ui.page.background import Job
-from hime_ui.page.events import LATEST, QUIET, Values
+from hime_ui.page.events import LATEST, QUIET, Values, after
 from hime_ui.page.studio import Studio, Visit
 
 
@@ -49,7 +49,7 @@ class LayersTab:
     def connect(self, recorded: Any) -> None:
         """Plots in a hidden tab cannot size themselves, so they are drawn only while it is open."""
         figures = [self._his, self._overlay, self._spectrum, self._histograms, self._layer, self._words]
-        triggers = [self._layer.input, recorded.then]
+        triggers = [self._layer.input, after(recorded)]
         drawn = gr.on(triggers, self._draw, [self._visit, self._layer], figures, **LATEST)
         drawn.then(self._name_directions, [self._visit, self._layer], self._words, **LATEST)
         inputs = [self._visit, self._truthful, self._hallucinated, self._layer]
@@ -71,7 +71,7 @@ class LayersTab:
                 list(dict.fromkeys([*self._studio.profiles.values(), *visit.profiles.values()]))
             ),
             self._spectrum: charts.spectrum_chart(profile, request.setting, min(layer, top)),
-            self._layer: gr.update(maximum=max(top, 1), **({"value": top} if layer > top else {})),
+            self._layer: gr.update(maximum=max(top, 1)) | ({"value": top} if layer > top else {}),
         }
         if visit.pair:
             update[self._histograms] = charts.histogram_chart(visit.pair, min(layer, len(visit.pair.his) - 1))

@@ -1,0 +1,59 @@
+"""The baseline: HIME on transformers alone, the way Nullu's code goes about it."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from hime_core import VLM, Edit, Sample
+from hime_core.defaults import NEW_TOKENS, PROMPT
+
+
+class PlainRoute:
+    """The same model, dtype and image settings as `vlm`, with a second copy of the weights for the edit."""
+
+    def __init__(self, vlm: VLM) -> None:
+        self.original, self.edited = vlm.model, copy.deepcopy(vlm.model)
+        self._processor, self._image_settings = vlm.processor, vlm.identity.image_settings
+
+    def _inputs(self, photo: Path, caption: str = "") -> Any:
+        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PROMPT}]}
+        text = self._processor.apply_chat_template([message], add_generation_prompt=True) + caption
+        images = [[Image.open(photo).convert("RGB")]]
+        inputs = self._processor(text=[text], images=images, return_tensors="pt", **self._image_settings)
+        return inputs.to(self.original.device, self.original.dtype)
+
+    def caption(self, model: Any, photo: Path) -> str:
+        inputs = self._inputs(photo)
+        ids = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
+        return self._processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+
+    @torch.no_grad()
+    def apply(self, edit: Edit) -> None:
+        """Rewrite the copy's weights with a dense projector a layer."""
+        self.edited.get_decoder().load_state_dict(self.original.get_decoder().state_dict())
+        for site, (read, write) in edit.factors.items():
+            weight = getattr(self.edited.get_decoder().layers[site.layer].mlp, site.matrix).weight
+            projector = (torch.eye(read.shape[1]) - write.T @ read).to(weight.device)
+            weight.copy_(weight.float() @ projector if site.matrix == "up_proj" else projector @ weight.float())
+
+    @torch.no_grad()
+    def fit(self, samples: Sequence[Sample]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """One forward pass a caption with `output_attentions`, then a full SVD a layer."""
+        self.edited.set_attn_implementation({"text_config": "eager"})
+        counts, features = [], []
+        for sample in samples:
+            for text in (sample.truthful, sample.hallucinated):
+                inputs = self._inputs(sample.image, f" {text}")
+                output = self.edited(**inputs, output_attentions=True, output_hidden_states=True)
+                maps = [attention[0].float().mean(0) for attention in output.attentions]
+                counts.append(torch.stack([attention.histc(100, 0, 1) for attention in maps]))
+                states = zip(maps, output.hidden_states[1:], strict=True)
+                features.append(torch.stack([attention.mean(0) @ hidden[0].float() for attention, hidden in states]))
+        self.edited.set_attn_implementation({"text_config": "sdpa"})
+        p, q = (torch.nn.functional.normalize(torch.stack(counts[n::2]).sum(0) + 1, p=1) for n in (0, 1))
+        differences = torch.stack(features[0::2], 1) - torch.stack(features[1::2], 1)
+        return (p * (p / q).log()).sum(1), [torch.linalg.svd(matrix).Vh for matrix in differences]

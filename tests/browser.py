@@ -1,0 +1,76 @@
+"""Starting `python app.py` and driving it in Chromium."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import expect, sync_playwright
+
+ROOT = Path(__file__).parent.parent
+expect.set_options(timeout=int(os.environ.get("T", 120_000)))  # the first caption may wait for a download
+
+
+@contextmanager
+def running_app(*options, **environment):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "app.py", "--port", str(port), *map(str, options)]
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment) as process:
+        try:
+            for _ in range(1200):
+                with socket.socket() as client:
+                    if process.poll() is not None or client.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            assert process.poll() is None
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@contextmanager
+def chromium():
+    """The system's Chromium if there is one, else Playwright's own."""
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        )
+
+
+def visit(browser, url, **options):
+    page = browser.new_page(**{"viewport": {"width": 1366, "height": 768}, **options})
+    page.route(lambda address: not address.startswith(url), lambda route: route.abort())
+    page.goto(url)
+    expect(page.locator("#his-chart .main-svg").first).to_be_visible()
+    return page
+
+
+def upload(page, photo):
+    page.locator("#photo input[type=file]").set_input_files(photo)
+
+
+def slide(page, name, value):
+    page.locator(f"#{name} input[type=range]").fill(str(value))
+
+
+def settled(page):
+    """Wait until both captions are complete and judged."""
+    expect(page.locator("#status")).to_contain_text("True objects lost")
+
+
+def caption(page, side):
+    return page.locator(f"#{side} .hime-caption")
+
+
+def open_tab(page, name):
+    page.get_by_role("tab", name=name).click()
+
+
+def choose(page, dropdown, option):
+    page.locator(f"#{dropdown} input").click()
+    page.get_by_role("option", name=option).first.click()

@@ -1,0 +1,31 @@
+import pytest
+
+import hime_core as hime
+from hime_core.files import ASSETS
+from hime_core.objects.detector import Detection, _category_columns
+
+
+def test_verdicts_follow_the_evidence():
+    found = Detection({"dog": 0.99, "cat": 0.4, "kite": 0.0, "car": 0.0, "truck": 0.99}, [])
+    verdicts = [found.verdict(name) for name in ("dog", "cat", "kite", "car", "a category it lacks")]
+    assert verdicts == ["present", "unsure", "hallucinated", "unsure", "unsure"]
+
+
+def test_untrained_labels_never_stand_in_for_a_category():
+    labels = {0: "dining table", 1: "desk", 2: "plate", 3: "sofa", 4: "pottedplant", 5: "N/A"}
+    assert _category_columns(labels) == {"dining table": 0, "couch": 3, "potted plant": 4}
+
+
+def test_label_writes_a_dataset_with_unsure_objects_apart(cli, detector_folder, held_out_file, tmp_path):
+    cli("label", held_out_file.parent, "--out", tmp_path / "labels.jsonl", "--detector", detector_folder)
+    samples = hime.read_dataset(tmp_path / "labels.jsonl")
+    assert [(sample.objects, sample.unsure) for sample in samples] == [({"dog"}, {"cat"})] * 8
+
+
+@pytest.mark.real
+def test_detr_sees_the_cup_and_no_giraffe():
+    found = hime.Detector().detect(ASSETS / "examples" / "coffee.jpg")
+    assert (found.verdict("cup"), found.verdict("giraffe")) == ("present", "hallucinated")
+    left, top, right, bottom = next(box.corners for box in found.boxes if box.object == "cup")
+    assert left < 0.48 < right
+    assert top < 0.3 < bottom

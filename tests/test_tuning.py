@@ -1,0 +1,68 @@
+import json
+from dataclasses import replace
+
+import pytest
+from conftest import write_dataset
+
+import hime_core as hime
+from hime_core.evaluation.results import Arm
+from hime_core.evaluation.screening import Screen
+from hime_core.evaluation.tuning import keeps_quality, split
+from hime_core.objects.vocabulary import coco_vocabulary
+
+
+def test_a_plain_folder_becomes_a_tuned_profile_and_a_second_run_repeats_nothing(
+    cli, tiny_folder, detector_folder, tmp_path, monkeypatch
+):
+    (tmp_path / "photos").mkdir()
+    write_dataset(tmp_path / "photos", seed=4, count=10)
+    out = tmp_path / "mine.safetensors"
+    command = ["tune", tmp_path / "photos", "--out", out, "--model", tiny_folder, "--detector", detector_folder]
+    first = json.loads(cli(*command, "--finalists", 1, "--json"))
+    profile = hime.Profile.load(out)
+    assert (len(profile.provenance.photos), first["measured"]["photos"]) == (7, 3)
+    assert profile.edit("grounded").setting.model_dump(mode="json") == first["setting"]
+    assert profile.edit("grounded").measured.edited == first["measured"]["edited"]
+    monkeypatch.delattr(hime.VLM, "editing")  # every use of the decoder goes through it
+    monkeypatch.delattr(hime.Detector, "detect")
+    again = cli(*command, "--finalists", 1)
+    assert ("No setting beats the original" in again) != first["beats_original"]
+
+
+@pytest.mark.parametrize("method", ["hime", "nullu"])
+def test_the_papers_methods_are_searched_over_their_own_choices(vlm, profile, held_out_file, tmp_path, method):
+    tuned = hime.tune(vlm, profile, hime.read_dataset(held_out_file)[:2], tmp_path, method, finalists=1)
+    tried = " ".join(json.loads(line)["setting"] for line in (tmp_path / "screening.jsonl").read_text().splitlines())
+    assert all(choice in tried for choice in ("pairs=given", "pairs=add", "k=1 ", "strength=0.25"))
+    assert ("sink=drop" in tried and "target=down" in tried) == (method == "hime")
+    assert tuned.setting(method) == tuned.provenance.tuned[method].setting
+    assert tuned.setting(method, paper=True) == profile.setting(method)
+
+
+def test_screening_finds_no_shift_at_strength_zero_and_more_as_it_grows(vlm, profile, samples, tmp_path):
+    screen = Screen(vlm, samples, [s.truthful for s in samples], "Describe.", coco_vocabulary(), tmp_path / "journal")
+    none, weak, strong = (screen(profile.edit("random", strength=s, weighting="uniform")) for s in (0, 0.3, 1))
+    assert none == (1, 1, 1, 0)
+    assert 0 < weak.kl < strong.kl
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"),
+    [
+        ({"words": 48, "repetition": 2.9, "vague": 1.1}, True),
+        ({"recall_without_person": 29.9}, False),
+        ({"words": 47}, False),
+        ({"words": 53}, False),
+        ({"repetition": 3.1}, False),
+        ({"vague": 1.2}, False),
+    ],
+)
+def test_a_setting_must_keep_recall_length_and_fluency(change, kept):
+    scores = {"recall_without_person": 30, "words": 50, "repetition": 2, "vague": 1}
+    assert keeps_quality(Arm(name="a", scores=scores), Arm(name="b", scores=scores | change)) == kept
+
+
+def test_copies_of_a_photo_never_land_on_both_sides_of_the_split(samples):
+    fitting, tuning = split([*samples, *(replace(s, image_id=f"copy of {s.image_id}") for s in samples)])
+    assert (len(fitting), len(tuning)) == (12, 2)
+    assert not {sample.image for sample in fitting} & {sample.image for sample in tuning}
