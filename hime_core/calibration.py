@@ -17,6 +17,7 @@ from hime_core.evaluation.tuning import split, tune
 from hime_core.files import PathLike, write_text
 from hime_core.models.vlm import VLM
 from hime_core.objects.detector import Detector
+from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import Bar
 
 
@@ -65,13 +66,14 @@ def calibrate(
     *,
     profile: Profile | None = None,
     detector: Callable[[], Detector] = Detector,
+    vocabulary: Vocabulary | None = None,
     **search: Any,
 ) -> Profile:
     """Label the photos that need it, split them, fit on most and tune on the rest. `work` lets it resume.
 
     Given a `profile`, fit nothing and tune it on all the photos. `search` goes to `tune`.
     """
-    fitted_on = profile and profile.provenance.model_dump(exclude={"tuned"})
+    fitted_on = profile.provenance.model_dump(exclude={"tuned"}) if profile else vocabulary and vocabulary.name
     job = (vlm.identity.fingerprint, vlm.precision, fitted_on, [(_described(s), file_digest(s.image)) for s in samples])
     work = Path(work) / hashlib.sha256(repr(job).encode()).hexdigest()[:12]
     fitting, tuning = ([], samples) if profile else split(samples)
@@ -79,9 +81,9 @@ def calibrate(
     if profile is None:
         fitted = work / "fitted.safetensors"
         if not fitted.exists():
-            fit(vlm, with_labels(fitting, detector, work)).save(fitted)
+            fit(vlm, with_labels(fitting, detector, work), vocabulary=vocabulary).save(fitted)
         profile = Profile.load(fitted)
-    return tune(vlm, profile, with_labels(tuning, detector, work), work, method, **search)
+    return tune(vlm, profile, with_labels(tuning, detector, work), work, method, vocabulary=vocabulary, **search)
 
 
 def _described(sample: Sample) -> tuple[object, ...]:

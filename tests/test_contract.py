@@ -14,6 +14,7 @@ import hime_core as hime
 from hime_core.editing.capture import capture
 from hime_core.editing.settings import METHODS
 from hime_core.models.forcing import caption_tokens, prefill
+from hime_core.models.sharing import shared_inputs
 
 TOKENS = 8
 
@@ -107,6 +108,14 @@ def test_each_row_decodes_under_its_own_edit(family, samples, beams):
     together = vlm.generate([vlm.encode(photo)] * 3, edits, TOKENS, beams)
     assert together == [vlm.caption(photo, edit=edit, max_new_tokens=TOKENS, num_beams=beams) for edit in edits]
     assert together[0] == family.plain.caption(photo, TOKENS, beams)
+
+
+def test_questions_that_share_a_photo_get_the_answers_they_get_alone(family, samples):
+    vlm, edit = family.vlm, family.profile.edit(method="random", k=8, weighting="uniform")
+    prompts = ["Is there a dog?", "Is there a very long traffic light in the image?"]
+    queries = [vlm.encode(sample.image, prompt) for prompt in prompts for sample in samples[:3]]
+    assert shared_inputs(vlm.model, vlm.encoder, queries, TOKENS) is not None
+    assert vlm.answer(queries, edit, TOKENS) == [vlm.answer([query], edit, TOKENS)[0] for query in queries]
 
 
 def test_an_edit_touches_only_the_decoder_and_leaves_nothing_behind(family):

@@ -50,7 +50,7 @@ def fit(
     """Fit HIS and every method's directions.
 
     `pairs` names the pair styles: by default `given` if the dataset has pairs, else `swap`. At most `max_pairs`
-    of each are used. `grounded` is fitted if every photo has labels.
+    of each are used. `grounded` is fitted if every photo has labels, against the words of `vocabulary`.
     """
     vocabulary = vocabulary or coco_vocabulary()
     styles = _styles(samples, pairs)
@@ -63,7 +63,7 @@ def fit(
     ]
     with_grounded = with_grounded and all(sample.objects is not None for sample in samples)
     captions = _own_captions(vlm, samples, prompt) if with_grounded or "own" in styles else []
-    builder = PairBuilder(samples, vocabulary, lambda text: len(vlm.answer_ids(text)), seed)
+    builder = PairBuilder(samples, coco_vocabulary(), lambda text: len(vlm.answer_ids(text)), seed)
 
     scores: dict[PairStyle, LayerScores] = {}
     subspaces: dict[str, Subspace] = {}

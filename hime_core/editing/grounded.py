@@ -20,9 +20,9 @@ from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import Bar
 
-PRESENT = 1.0
-VAGUE = 0.25
-DAMPING = 0.1  # of the mean eigenvalue
+PRESENT = 0.6
+VAGUE = 0.1
+DAMPING = 1.0  # of the mean eigenvalue
 FISHER_TOKENS_PER_DIMENSION = 24  # F settles long before the gradients do, and each sample costs a backward pass
 
 

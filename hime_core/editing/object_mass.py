@@ -27,7 +27,10 @@ class ObjectTokens:
 
     def __init__(self, vlm: VLM, vocabulary: Vocabulary) -> None:
         self._categories = vocabulary.categories
-        found = {token: self._categories.index(name) for token, name in _single_tokens(vlm, vocabulary.forms).items()}
+        found = {
+            token: self._categories.index(name)
+            for token, name in _single_tokens(vlm, vocabulary.trigger_words()).items()
+        }
         if not found:
             raise HimeError("The model's tokeniser spells no object word as one token, which `grounded` needs.")
         self._ids = torch.tensor(list(found), device=vlm.device)

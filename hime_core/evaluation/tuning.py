@@ -54,12 +54,12 @@ def tune(
     """Return `profile` with the method's best setting on `samples`. All work is kept in `work`, and resumes."""
     if screen_photos < 1 or finalists < 1:
         raise HimeError("Tuning needs at least one photo to screen on and one finalist.")
-    work, prompt = Path(work), profile.provenance.prompt
+    work, prompt, vocabulary = Path(work), profile.provenance.prompt, vocabulary or coco_vocabulary()
     start = profile.setting(method or profile.methods[0], paper=True)
     chair, few = Chair(samples, "tuning photos", vocabulary=vocabulary, prompt=prompt), samples[:screen_photos]
     evaluate(vlm, profile, chair, work / "chair", [])
     captions = read_answers(work / "chair")[ORIGINAL]
-    screen = Screen(vlm, few, [captions[s.image_id] for s in few], prompt, coco_vocabulary(), work / "screening.jsonl")
+    screen = Screen(vlm, few, [captions[s.image_id] for s in few], prompt, vocabulary, work / "screening.jsonl")
     edits = [profile.edit(**dict(setting)) for setting in _search(profile, start, screen)[:finalists]]
 
     original, *arms = evaluate(vlm, profile, chair, work / "chair", edits).arms
@@ -124,7 +124,7 @@ def _axes(profile: Profile, start: Setting) -> list[list[dict[str, Any]]]:
 
     weighting = vary("weighting", "his", "uniform")
     if start.method == "grounded":
-        return [vary("k", 4, 8, 32), layers(4, 16, 22), weighting, vary("strength", 0.5, 0.75, 1.25, 1.5)]
+        return [vary("strength", 0.5, 1.5, 2), vary("k", 8, 32), layers(4, 16), weighting]
     sources = vary("pairs", *profile.pair_styles) if start.method != "random" else []
     rest = [vary("k", 1, 2, 10, 32), layers(10, 20, 26), vary("strength", 0.25, 0.5)]
     if start.method == "hime":

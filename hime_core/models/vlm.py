@@ -19,6 +19,7 @@ from hime_core.models.checkpoint import Checkpoint
 from hime_core.models.hardware import free_bytes
 from hime_core.models.inputs import Encoder, Query
 from hime_core.models.kv import reserved_cache
+from hime_core.models.sharing import shared_inputs
 from hime_core.progress import batches
 
 
@@ -131,7 +132,11 @@ class VLM:
         """Decode one batch, under one edit or one for each row. `on_text` sees the texts grow, and may raise."""
         check_decoding(max_new_tokens, num_beams)
         with self.editing(edits), torch.no_grad():
-            inputs = self.encoder.collate(queries)
+            alike = len(edits) == 1 and num_beams == 1
+            inputs = (alike and shared_inputs(self.model, self.encoder, queries, max_new_tokens)) or {
+                **self.encoder.collate(queries),
+                "cache": reserved_cache(self.model.config, max(map(len, queries)) + max_new_tokens),
+            }
             start = inputs["input_ids"].shape[1]
 
             def texts(ids: torch.Tensor) -> list[str]:
@@ -144,7 +149,6 @@ class VLM:
             return texts(
                 self.model.generate(
                     **inputs,
-                    cache=reserved_cache(self.model.config, start + max_new_tokens),
                     max_new_tokens=max_new_tokens,
                     num_beams=num_beams,
                     do_sample=False,

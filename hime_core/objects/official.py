@@ -42,6 +42,13 @@ class OfficialVocabulary(Vocabulary):
         ours = coco_vocabulary().category(label)
         return super().category(label) or (ours if ours in self.synonyms else None)
 
+    def trigger_words(self) -> dict[str, str]:
+        """Ours and the file's together, so that an edit is not fitted to one list's gaps."""
+        ours = {word: name for word, name in coco_vocabulary().trigger_words().items() if name in self.synonyms}
+        return (
+            ours | super().trigger_words() | {w: self.forms[stem] for w, stem in _LEMMAS.items() if stem in self.forms}
+        )
+
     def find(self, text: str) -> list[Mention]:
         words = [Token(self._lemmas.get(m[0].lower(), m[0].lower()), *m.span()) for m in _TOKEN.finditer(text)]
         terms: list[Token] = []

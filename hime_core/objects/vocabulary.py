@@ -95,6 +95,10 @@ class Vocabulary:
         """The category of a label such as "TV", "sofas" or "dining_table"."""
         return self._phrases.get(_key(label.strip()))
 
+    def trigger_words(self) -> dict[str, str]:
+        """The words that mean their category wherever they stand: not "orange", which is mostly a colour."""
+        return {word: category for word, category in self.forms.items() if word not in _RULES["adjectives"]}
+
     def including(self, words: Iterable[str]) -> "Vocabulary":
         """This vocabulary, with each word it lacks as a category of its own."""
         new = {word.strip().lower(): () for word in words if _key(word) and self.category(word) is None}

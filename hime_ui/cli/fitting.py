@@ -27,10 +27,12 @@ def fit(
     pairs: Annotated[list[str] | None, Option(help="given, swap, add or own; repeat it for several.")] = None,
     max_pairs: Annotated[int | None, Option(min=1, help="At most so many pairs of each style.")] = None,
     grounded: Annotated[bool, Option(help="Also fit grounded, which takes most of the time.")] = True,
+    synonyms: Annotated[Path | None, Option(help="Fit grounded against this CHAIR synonyms file's words too.")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
     as_json: o.Json = False,
 ) -> None:
     """Fit a profile: HIS, and every method's directions."""
+    vocabulary = read_vocabulary(synonyms)
     samples = o.read_samples(data, images, limit)
     _check_profile_path(out)
     from hime_core.calibration import with_labels
@@ -39,7 +41,14 @@ def fit(
     if any(sample.truthful is None for sample in samples) or set(pairs or ()) - {"given"}:
         samples = with_labels(samples, partial(hime.Detector, detector))
     profile = hime.fit(
-        vlm, samples, prompt=prompt, pairs=pairs or (), max_pairs=max_pairs, with_grounded=grounded, seed=seed
+        vlm,
+        samples,
+        prompt=prompt,
+        pairs=pairs or (),
+        max_pairs=max_pairs,
+        with_grounded=grounded,
+        vocabulary=vocabulary,
+        seed=seed,
     )
     profile.save(out)
     if as_json:

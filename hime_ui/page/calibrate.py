@@ -29,7 +29,8 @@ class CalibrateTab:
         self._studio, self._visit, self._model = studio, visit, model
         gr.Markdown(
             "Make a profile for the chosen model from photos like the ones it will see; use a few hundred. "
-            "The detector labels them, unless you add a dataset file with labels or caption pairs. Only you get the profile."
+            "The detector labels them, unless you add a dataset file with labels or caption pairs. "
+            "Only you get the profile."
         )
         with gr.Row():
             with gr.Column():
