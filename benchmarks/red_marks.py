@@ -21,7 +21,7 @@ def share(name: str, hits: int, total: int) -> None:
 
 
 def main(data: Path, run: Path, detector: str = defaults.DETECTOR) -> None:
-    """Each object counts once a photo. Photos marked `"coco_split": "train2017"` trained the detector, and are left out."""
+    """Each object counts once a photo. Photos whose `coco_split` is train2017 trained DETR, and are left out."""
     finder, captions = hime.Detector(detector), read_answers(run)[ORIGINAL]
     lines = zip(hime.read_dataset(data), read_records(data), strict=True)
     samples = [sample for sample, record in lines if record.value.get("coco_split") != "train2017"]
@@ -32,7 +32,11 @@ def main(data: Path, run: Path, detector: str = defaults.DETECTOR) -> None:
             marks.update((found.verdict(name), name in (sample.objects or ())) for name in named)
     absent = sum(count for (_, there), count in marks.items() if not there)
     print(f"{len(samples)} photos\n\n| measure | count | share [95% interval] |\n|---|---|---|")
-    share("red marks that are right", marks["hallucinated", False], marks["hallucinated", False] + marks["hallucinated", True])
+    share(
+        "red marks that are right",
+        marks["hallucinated", False],
+        marks["hallucinated", False] + marks["hallucinated", True],
+    )
     share("absent objects marked red", marks["hallucinated", False], absent)
     share("absent objects marked unsure", marks["unsure", False], absent)
     share("green marks that are right", marks["present", True], marks["present", True] + marks["present", False])

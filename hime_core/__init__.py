@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from hime_core.editing.edit import Edit as Edit
     from hime_core.editing.export import export as export
     from hime_core.editing.fitting import fit as fit
+    from hime_core.editing.inspection import direction_words as direction_words
+    from hime_core.editing.inspection import pair_scores as pair_scores
     from hime_core.editing.profile import Profile as Profile
     from hime_core.editing.profile import shipped_profile as shipped_profile
     from hime_core.errors import HimeError as HimeError
@@ -33,11 +35,13 @@ _HOMES = {
     "VLM": "models.vlm",
     "calibrate": "calibration",
     "compare": "comparison",
+    "direction_words": "editing.inspection",
     "evaluate": "evaluation.runner",
     "export": "editing.export",
     "fit": "editing.fitting",
     "load": "models.loading",
     "load_image": "data.images",
+    "pair_scores": "editing.inspection",
     "read_dataset": "data.datasets",
     "shipped_profile": "editing.profile",
     "tune": "evaluation.tuning",

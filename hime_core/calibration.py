@@ -5,11 +5,13 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from hime_core import ranks
 from hime_core.data.datasets import Sample
-from hime_core.data.images import file_digest
+from hime_core.data.survey import survey
 from hime_core.editing.fitting import fit
 from hime_core.editing.profile import Profile
 from hime_core.evaluation.journal import Journal
@@ -18,27 +20,33 @@ from hime_core.files import PathLike, write_text
 from hime_core.models.vlm import VLM
 from hime_core.objects.detector import Detector
 from hime_core.objects.vocabulary import Vocabulary
-from hime_core.progress import Bar
+from hime_core.progress import batches
+
+_LABELS_A_SAVE = 4
 
 
 def with_labels(samples: Sequence[Sample], detector: Callable[[], Detector], work: Path | None = None) -> list[Sample]:
     """Give each photo without labels the detector's, with what it is unsure of set apart; kept in `work` if given."""
     journal = Journal(work / "labels.jsonl") if work else None
     known = {line["photo"]: line for line in journal.read()} if journal else {}
-    labelled, loaded = [], None
-    for sample in Bar(samples, desc="Labelling"):
-        if sample.objects is None:
-            if (photo := file_digest(sample.image)) not in known:
-                loaded = loaded or detector()
-                found = loaded.detect(sample.image)
-                known[photo] = {"photo": photo, **{v: sorted(found.objects(v)) for v in ("present", "unsure")}}
-                if journal:
-                    journal.append([known[photo]])
-            sample = replace(
-                sample, objects=frozenset(known[photo]["present"]), unsure=frozenset(known[photo]["unsure"])
-            )
-        labelled.append(sample)
-    return labelled
+    marks = survey(sample.image for sample in samples).readable
+    photos = [marks[s.image].digest if s.objects is None and s.image in marks else None for s in samples]
+    todo = {photo: sample.image for photo, sample in zip(photos, samples, strict=True) if photo and photo not in known}
+    finder = cache(detector)
+    for batch in batches(list(todo), _LABELS_A_SAVE * ranks.count(), "Labelling"):
+        found = ranks.joined([(photo, finder().detect(todo[photo])) for photo in ranks.mine(batch)])
+        lines = [
+            {"photo": photo, **{v: sorted(seen.objects(v)) for v in ("present", "unsure")}} for photo, seen in found
+        ]
+        known |= dict(zip(batch, lines, strict=True))
+        if journal:
+            journal.append(lines)
+    return [
+        replace(sample, objects=frozenset(known[photo]["present"]), unsure=frozenset(known[photo]["unsure"]))
+        if photo
+        else replace(sample, objects=sample.objects or frozenset())  # an unreadable photo is left out later
+        for photo, sample in zip(photos, samples, strict=True)
+    ]
 
 
 def write_dataset(samples: Sequence[Sample], path: Path) -> None:
@@ -73,16 +81,25 @@ def calibrate(
 
     Given a `profile`, fit nothing and tune it on all the photos. `search` goes to `tune`.
     """
+    checked = survey(sample.image for sample in samples)
+    samples = checked.keep(samples)
     fitted_on = profile.provenance.model_dump(exclude={"tuned"}) if profile else vocabulary and vocabulary.name
-    job = (vlm.identity.fingerprint, vlm.precision, fitted_on, [(_described(s), file_digest(s.image)) for s in samples])
+    job = (
+        vlm.identity.fingerprint,
+        vlm.identity.image_settings,
+        vlm.precision,
+        fitted_on,
+        [(_described(s), checked.readable[s.image]) for s in samples],
+    )
     work = Path(work) / hashlib.sha256(repr(job).encode()).hexdigest()[:12]
     fitting, tuning = ([], samples) if profile else split(samples)
     work.mkdir(parents=True, exist_ok=True)
     if profile is None:
         fitted = work / "fitted.safetensors"
-        if not fitted.exists():
-            fit(vlm, with_labels(fitting, detector, work), vocabulary=vocabulary).save(fitted)
-        profile = Profile.load(fitted)
+        if not ranks.on_first(fitted.exists):
+            ranks.on_first(partial(fit(vlm, with_labels(fitting, detector, work), vocabulary=vocabulary).save, fitted))
+        profile = ranks.on_first(partial(Profile.load, fitted))
+        profile = replace(profile, provenance=profile.provenance.model_copy(update={"unreadable": checked.problems}))
     return tune(vlm, profile, with_labels(tuning, detector, work), work, method, vocabulary=vocabulary, **search)
 
 

@@ -1,14 +1,19 @@
 """One photo captioned by the original and the edited model, with each mention judged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hime_core import defaults
 from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit
-from hime_core.models.vlm import VLM
 from hime_core.objects.verdicts import Caption, Judge
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.progress import announce, relaying
+
+if TYPE_CHECKING:
+    from hime_core.models.vlm import VLM
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,9 @@ class Comparison:
     def of(cls, original: str, edited: str, judge: Judge, vocabulary: Vocabulary | None = None) -> "Comparison":
         return cls(*(Caption.of(text, judge, vocabulary or coco_vocabulary()) for text in (original, edited)))
 
+    def document(self) -> dict[str, Any]:
+        return {"original": self.original.model_dump(), "edited": self.edited.model_dump()}
+
     def dropped(self, verdict: str) -> list[str]:
         """Objects with this verdict that only the original names."""
         return sorted(self.original.named(verdict) - self.edited.named(verdict))
@@ -29,37 +37,63 @@ class Comparison:
         return sorted(self.edited.named(verdict) - self.original.named(verdict))
 
 
+class Decoding(NamedTuple):
+    prompt: str = defaults.PROMPT
+    max_new_tokens: int = defaults.NEW_TOKENS
+    num_beams: int = 1
+
+
+def write_captions(
+    vlm: "VLM", image: ImageLike, decoding: Decoding, edits: list[Edit | None], drafts: Sequence[str] = ()
+) -> list[str]:
+    """One photo's caption under each edit, decoded together and announced as they grow.
+
+    `drafts` are texts that the captions may well repeat. They save time and change nothing.
+    """
+    announce("Captioning", [""] * len(edits))
+    queries = [vlm.encode(image, decoding.prompt)] * len(edits)
+    return vlm.generate(queries, edits, *decoding[1:], partial(announce, "Captioning"), drafts)
+
+
+_DRAFTS = 12
+Writer = Callable[[list[Edit | None], list[str]], list[str]]  # from edits and drafts to captions
+
+
 class CaptionMemo:
-    """The captions of one photo under one prompt and decoding. None is generated twice.
+    """The captions of one photo under one model and decoding. None is generated twice.
 
     Edits with equal matrices share an entry, so strength 0 is the original's very caption in any dtype.
     """
 
-    def __init__(self, image: ImageLike, prompt: str, max_new_tokens: int, num_beams: int) -> None:
-        self._image, self._prompt, self._decoding = image, prompt, (max_new_tokens, num_beams)
+    def __init__(self, write: Writer) -> None:
+        self._write = write
         self._texts: dict[str | None, str] = {}
 
-    def captions(
-        self, vlm: VLM, edits: list[Edit | None], on_text: Callable[[list[str]], None] | None = None
-    ) -> list[str]:
-        """One caption an edit. Those not yet known decode together, in one batch."""
-        keys = [edit.digest if edit and edit.factors else None for edit in edits]
-        new = {key: edit for key, edit in zip(keys, edits, strict=True) if key not in self._texts}
+    def missing(self, edits: Sequence[Edit | None]) -> list[Edit | None]:
+        return list({_key(edit): edit for edit in edits if _key(edit) not in self._texts}.values())
 
-        def report(texts: list[str]) -> None:
-            if on_text:
-                so_far = self._texts | dict(zip(new, texts, strict=True))
-                on_text([so_far[key] for key in keys])
+    def captions(self, edits: Sequence[Edit | None]) -> list[str]:
+        """One caption an edit. While some are being written, all of them are announced as far as they go."""
+        keys, new = [_key(edit) for edit in edits], self.missing(edits)
+
+        def everything(texts: list[str]) -> list[str]:
+            so_far = self._texts | dict(zip(map(_key, new), texts, strict=True))
+            return [so_far[key] for key in keys]
 
         if new:
-            report([""] * len(new))
-            queries = [vlm.encode(self._image, self._prompt)] * len(new)
-            self._texts |= zip(new, vlm.generate(queries, list(new.values()), *self._decoding, report), strict=True)
+            with relaying(everything):
+                written = self._write(new, list(self._texts.values())[-_DRAFTS:])
+            for edit, text in zip(new, written, strict=True):
+                self._texts.setdefault(_key(edit), text)  # what another thread has already shown stays
         return [self._texts[key] for key in keys]
 
 
+def _key(edit: Edit | None) -> str | None:
+    return edit.digest if edit and edit.factors else None
+
+
 def compare(
-    vlm: VLM,
+    vlm: "VLM",
     image: ImageLike,
     edit: Edit,
     judge: Judge,
@@ -69,5 +103,6 @@ def compare(
     num_beams: int = 1,
 ) -> Comparison:
     """`judge` is `Detector().detect(image).verdict`, or any function from a category to its verdict."""
-    original, edited = CaptionMemo(image, prompt, max_new_tokens, num_beams).captions(vlm, [None, edit])
+    memo = CaptionMemo(partial(write_captions, vlm, image, Decoding(prompt, max_new_tokens, num_beams)))
+    original, edited = memo.captions([None, edit])
     return Comparison.of(original, edited, judge)

@@ -1,10 +1,27 @@
 """The one exception that stands for a mistake the user can mend."""
 
+import errno
+
 from pydantic import ValidationError
 
 
 class HimeError(ValueError):
     """Bad input or an unusable setting. The message is one line and names the cause."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on CUDA only; on a CPU or MPS it is a RuntimeError that says so."""
+    said = isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, MemoryError)
+
+
+def explained(error: Exception) -> str | None:
+    """The line to show for a failure that the user can mend, or None for a fault of ours."""
+    if is_out_of_memory(error):
+        return "The machine ran out of memory; try fewer tokens or beams, or a quantised model."
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return "The disk is full; free some space and run this again. Finished work is kept."
+    return first_line(error) if isinstance(error, HimeError | OSError) else None
 
 
 def first_line(error: BaseException) -> str:

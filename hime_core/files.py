@@ -6,11 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from hime_core.errors import HimeError
+
 PathLike = str | os.PathLike[str]
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the assets inside the package; a checkout keeps them beside it.
 ASSETS = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent / "assets"
+
+
+def require_vacant(folder: Path) -> None:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise HimeError(f"{folder} already holds something; name a new or empty folder.")
 
 
 @contextmanager

@@ -1,14 +1,14 @@
 """Progress on standard error, and to a listener such as the app."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
-Listener = Callable[[str], None]
+Listener = Callable[[str, Any], None]  # takes a message, and the result so far or None
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
@@ -23,10 +23,17 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def announce(message: str) -> None:
+def relaying(convert: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Pass results so far through `convert` on their way to the listener."""
+    if (outer := _listener.get()) is None:
+        return nullcontext()
+    return listening(lambda message, so_far: outer(message, None if so_far is None else convert(so_far)))
+
+
+def announce(message: str, so_far: Any = None) -> None:
     """Tell the listener about a step that has no count."""
     if listener := _listener.get():
-        listener(message)
+        listener(message, so_far)
 
 
 class Bar(tqdm):
@@ -41,7 +48,7 @@ class Bar(tqdm):
     def update(self, n: float | None = 1) -> Any:
         drawn = super().update(n)
         if self._listener and self.total and not self.disable:
-            self._listener(self.format_meter(**{**self.format_dict, "ncols": 0}))
+            self._listener(self.format_meter(**{**self.format_dict, "ncols": 0}), None)
         return drawn
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import plotly.graph_objects as go
 
-from hime_core.editing.his import BINS, complement
-from hime_core.editing.inspection import PairScores
+from hime_core.editing.his import BINS, PairScores, complement
 from hime_core.editing.profile import Profile
 from hime_core.editing.settings import Setting
 from hime_ui.chart_style import BLUE, GREEN, GREY, ORANGE, RED, chart
@@ -27,19 +26,21 @@ def his_chart(profile: Profile, setting: Setting, height: int = 320) -> go.Figur
         fill="toself",
         fillcolor="rgba(59, 130, 246, 0.18)",
         hoverinfo="skip",
+        yaxis="y2",
     )
-    line = go.Scatter(x=layers, y=scores.his.tolist(), name="HIS", mode="lines+markers", line_color=BLUE)
-    bars = go.Bar(x=layers, y=strengths, name="Strength", yaxis="y2", marker_color=ORANGE, opacity=0.45)
+    line = go.Scatter(x=layers, y=scores.his.tolist(), name="HIS", mode="lines+markers", line_color=BLUE, yaxis="y2")
+    bars = go.Bar(x=layers, y=strengths, name="Strength", marker_color=ORANGE, opacity=0.45)
     shade = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "x0": start - 0.5, "x1": stop - 0.5}
     return chart(
         [band, line, bars],
         f"HIS by layer; editing layers {start} to {stop - 1} with k = {setting.k}",
         "Layer",
-        f"HIS, {setting.pairs} pairs",
+        "Strength",
         height,
-        yaxis=_SCIENTIFIC,
-        yaxis2={"title": "Strength", "overlaying": "y", "side": "right", "showgrid": False, "automargin": True}
-        | {"range": [0, 1.05 * max(1.0, setting.strength)], "tickmode": "auto"},
+        yaxis={"side": "right", "range": [0, 1.05 * max(1.0, setting.strength)]},
+        # The second axis is drawn on top, so it is the one with the line.
+        yaxis2={"title": f"HIS, {setting.pairs} pairs", "overlaying": "y", "showgrid": False, "automargin": True}
+        | {**_SCIENTIFIC, "tickmode": "auto"},
         shapes=[{**shade, "fillcolor": GREY, "opacity": 0.15, "line_width": 0, "layer": "below"}],
     )
 

@@ -33,3 +33,7 @@ def effect(measured: Measurement) -> str:
 def outcome(tuned: Tuned) -> str:
     opening = "Best setting" if tuned.beats_original else "No setting beats the original without a cost. The closest"
     return f"{opening}: {tuned.setting.label}. {effect(tuned.measured)}"
+
+
+def left_out(problems: list[str]) -> str:
+    return f" Photos left out: {len(problems)}. {' '.join(problems[:3])}" if problems else ""

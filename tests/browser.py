@@ -1,6 +1,7 @@
 """Starting `python app.py` and driving it in Chromium."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -12,15 +13,15 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parent.parent
-expect.set_options(timeout=int(os.environ.get("T", 120_000)))  # the first caption may wait for a download
+expect.set_options(timeout=120_000)  # the first caption may wait for a download
 
 
 @contextmanager
-def running_app(*options, **environment):
+def running_app(*options, root=ROOT, **environment):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "app.py", "--port", str(port), *map(str, options)]
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment) as process:
+    with subprocess.Popen(command, cwd=root, env=os.environ | environment) as process:
         try:
             for _ in range(1200):
                 with socket.socket() as client:
@@ -65,6 +66,11 @@ def settled(page):
 
 def caption(page, side):
     return page.locator(f"#{side} .hime-caption")
+
+
+def letters_of(text):
+    """A random model writes control characters, which a browser drops."""
+    return re.compile("[^a-z]*".join(["^", *re.findall("[a-z]", text), "$"]))
 
 
 def open_tab(page, name):

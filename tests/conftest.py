@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from browser import chromium, running_app
 from PIL import Image
 from tiny_models import save_tiny_detector, save_tiny_model
 
@@ -24,9 +25,10 @@ LABELS = [
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HIME_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HIME_DTYPE", "float32")  # a random model is all near-ties, which bf16 breaks by chance
         yield
 
 
@@ -103,6 +105,18 @@ def profile_file(profile, tmp_path_factory):
 @pytest.fixture(scope="session")
 def detector_folder(tmp_path_factory):
     return save_tiny_detector(tmp_path_factory.mktemp("detector"))
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture(scope="session")
+def tiny_app(tiny_folder, profile_file, detector_folder):
+    with running_app("--model", tiny_folder, "--profile", profile_file, "--detector", detector_folder) as url:
+        yield url
 
 
 @pytest.fixture

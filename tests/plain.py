@@ -1,4 +1,7 @@
-"""The paper written out plainly in float64, on transformers alone. It shares no code with hime_core."""
+"""The paper written out plainly in float64, on transformers alone.
+
+It shares no code with hime_core, but for the classes of the two models that transformers lacks.
+"""
 
 import copy
 
@@ -7,23 +10,32 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from hime_core.models.checkpoint import find_checkpoint
+from hime_core.models.ports import find_port
+
 PROMPT = "Please describe this image in detail."
 
 
 class Plain:
     def __init__(self, folder, image_settings):
-        self.model = AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=torch.float64, attn_implementation="eager"
-        )
-        self.processor = AutoProcessor.from_pretrained(folder)
-        self.image_settings = image_settings
+        options, checkpoint = {"dtype": torch.float64, "attn_implementation": "eager"}, find_checkpoint(folder)
+        self.port, self.image_settings = find_port(checkpoint), image_settings
+        if self.port:
+            self.model, self.processor = self.port.open(checkpoint, **options)
+        else:
+            self.model = AutoModelForImageTextToText.from_pretrained(folder, **options)
+            self.processor = AutoProcessor.from_pretrained(folder)
 
     def inputs(self, photo, caption="", prompt=PROMPT):
         message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
         text = self.processor.apply_chat_template([message], add_generation_prompt=True)
-        text += f" {caption}" if caption else ""
+        text += f" {caption}" if caption and not self.port else ""
         images = [[Image.open(photo).convert("RGB")]]
-        return self.processor(text=[text], images=images, return_tensors="pt", **self.image_settings).to(torch.float64)
+        inputs = self.processor(text=[text], images=images, return_tensors="pt", **self.image_settings)
+        if caption and self.port:  # they were trained on answers that are tokenised apart
+            answer = self.processor.tokenizer(caption, add_special_tokens=False, return_tensors="pt")
+            inputs.update({key: torch.cat([inputs[key], answer[key]], 1) for key in ("input_ids", "attention_mask")})
+        return inputs.to(torch.float64)
 
     @torch.no_grad()
     def run(self, photo, caption):
@@ -73,4 +85,5 @@ class Plain:
     def caption(self, photo, max_new_tokens, num_beams=1):
         inputs = self.inputs(photo)
         ids = self.model.generate(**inputs, max_new_tokens=max_new_tokens, num_beams=num_beams, do_sample=False)
-        return self.processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+        new = ids[0, inputs["input_ids"].shape[1] :]
+        return self.processor.tokenizer.decode(new, skip_special_tokens=True).strip()

@@ -4,7 +4,7 @@ import re
 import zipfile
 
 import pytest
-from browser import caption, choose, chromium, open_tab, running_app, settled, slide, upload, visit
+from browser import caption, choose, letters_of, open_tab, running_app, settled, slide, upload, visit
 from playwright.sync_api import expect
 
 import hime_core as hime
@@ -13,34 +13,11 @@ from hime_core.files import ASSETS
 from hime_core.objects.vocabulary import coco_vocabulary
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture(scope="module")
-def tiny_app(tiny_folder, profile_file, detector_folder):
-    with running_app("--model", tiny_folder, "--profile", profile_file, "--detector", detector_folder) as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
-def served(tiny_folder):
-    """The tiny model as the app loads it."""
-    return hime.load(tiny_folder)
-
-
 @pytest.fixture
 def page(browser, tiny_app):
     opened = visit(browser, tiny_app)
     yield opened
     opened.close()
-
-
-def letters_of(text):
-    """A random model writes control characters, which a browser drops."""
-    return re.compile("[^a-z]*".join(["^", *re.findall("[a-z]", text), "$"]))
 
 
 @pytest.mark.real
@@ -72,7 +49,7 @@ def test_sliders_change_the_plot_and_the_edited_caption_of_a_real_model(browser)
         page.close()
 
 
-def test_the_last_slider_position_wins_and_visitors_stay_apart(browser, tiny_app, page, served, profile, samples):
+def test_the_last_slider_position_wins_and_visitors_stay_apart(browser, tiny_app, page, vlm, profile, samples):
     other = visit(browser, tiny_app)
     for visitor, sample in ((page, samples[0]), (other, samples[1])):
         upload(visitor, sample.image)
@@ -81,7 +58,7 @@ def test_the_last_slider_position_wins_and_visitors_stay_apart(browser, tiny_app
         slide(other, "k", k + 1)
     for visitor, sample, k in ((page, samples[0], 7), (other, samples[1], 8)):
         for side, edit in (("edited", profile.edit(k=k)), ("original", None)):
-            expect(caption(visitor, side)).to_have_text(letters_of(served.caption(sample.image, edit=edit)))
+            expect(caption(visitor, side)).to_have_text(letters_of(vlm.caption(sample.image, edit=edit)))
     other.close()
 
 
@@ -175,5 +152,31 @@ def test_a_calibrated_profile_is_used_at_once_and_by_nobody_else(browser, tiny_a
 def test_the_edit_downloads_as_an_adapter(page):
     page.get_by_role("button", name="Export this edit").click()
     with page.expect_download() as download:
-        page.locator("#adapter a").click()
+        page.locator("#export a").click()
     assert "adapter_model.safetensors" in zipfile.ZipFile(download.value.path()).namelist()
+
+
+def test_the_ladder_has_every_ks_caption(page, vlm, profile, samples):
+    upload(page, samples[2].image)
+    settled(page)
+    page.get_by_role("button", name="This photo under every k").click()
+    page.get_by_role("button", name="Caption it under every k").click()
+    expect(page.locator("#ladder .hime-caption")).to_have_count(32)
+    expected = vlm.caption(samples[2].image, edit=profile.edit(k=5))
+    expect(page.locator("#ladder .hime-caption").nth(4)).to_have_text(letters_of(expected))
+
+
+def test_the_page_works_by_keyboard_and_fits_a_laptop(page):
+    page.locator("#examples button").first.focus()
+    page.keyboard.press("Enter")
+    settled(page)
+    page.locator("#k input[type=range]").focus()
+    page.keyboard.press("ArrowLeft")
+    expect(page.locator("#his-chart")).to_contain_text("with k = 15")
+    for part in ("photo", "original", "edited", "his-chart"):
+        expect(page.locator(f"#{part}")).to_be_in_viewport()
+
+
+def test_a_model_without_a_profile_leads_to_calibrate(page):
+    choose(page, "model", "llava-1.5")
+    expect(page.locator("#status")).to_contain_text("make or upload one in the Calibrate tab")

@@ -7,22 +7,25 @@ import pytest
 import torch
 from peft import PeftModel
 from plain import Plain
-from safetensors.torch import load_file
 from tiny_models import FAMILIES, WIDTH, save_tiny_model
+from tiny_ports import PORTS, save_tiny_port
 
 import hime_core as hime
 from hime_core.editing.capture import capture
 from hime_core.editing.settings import METHODS
+from hime_core.evaluation.runner import read_answers
+from hime_core.models.checkpoint import find_checkpoint
 from hime_core.models.forcing import caption_tokens, prefill
 from hime_core.models.sharing import shared_inputs
 
 TOKENS = 8
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[*FAMILIES, "idefics3-tiled", *PORTS])
 def family(request, samples, tmp_path_factory):
-    folder = save_tiny_model(request.param, tmp_path_factory.mktemp(request.param))
-    vlm = hime.load(folder, device="cpu", dtype=torch.float32)
+    name, _, tiled = request.param.partition("-")
+    folder = (save_tiny_port if name in PORTS else save_tiny_model)(name, tmp_path_factory.mktemp(name))
+    vlm = hime.load(folder, tiled=bool(tiled), device="cpu", dtype=torch.float32)
     plain = Plain(folder, vlm.identity.image_settings)
     his, differences = plain.algorithm_1(samples)
     return SimpleNamespace(vlm=vlm, profile=hime.fit(vlm, samples), plain=plain, his=his, differences=differences)
@@ -92,11 +95,12 @@ def test_strength_zero_is_the_identity(family, samples, method):
     assert torch.equal(caption_logits(family.vlm, samples[0], edit), caption_logits(family.vlm, samples[0], None))
 
 
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("beams", [1, 3])
-def test_batched_captions_equal_plain_single_runs(family, samples, beams):
+def test_batched_captions_equal_plain_single_runs(family, samples, beams, method):
     photos = [sample.image for sample in samples[:3]]
-    edit = family.profile.edit(method="hime", k=4, layers=range(3), weighting="uniform")
-    dense = family.plain.edited(dense_operators(edit), up=True)
+    edit = family.profile.edit(method=method, k=4, layers=range(3), weighting="uniform")
+    dense = family.plain.edited(dense_operators(edit), up=method in ("hime", "random"))
     ours = family.vlm.caption(photos, edit=edit, max_new_tokens=TOKENS, num_beams=beams)
     assert ours == [dense.caption(photo, TOKENS, beams) for photo in photos]
 
@@ -108,6 +112,24 @@ def test_each_row_decodes_under_its_own_edit(family, samples, beams):
     together = vlm.generate([vlm.encode(photo)] * 3, edits, TOKENS, beams)
     assert together == [vlm.caption(photo, edit=edit, max_new_tokens=TOKENS, num_beams=beams) for edit in edits]
     assert together[0] == family.plain.caption(photo, TOKENS, beams)
+
+
+def test_drafts_change_no_caption(family, samples):
+    vlm, query = family.vlm, family.vlm.encode(samples[0].image)
+    edit = family.profile.edit(method="random", k=2, strength=0.3, weighting="uniform")
+    original, edited = vlm.generate([query] * 2, [None, edit], 3 * TOKENS)
+    for drafts in ([original], [edited], ["a dog", edited[:20] + original]):
+        assert vlm.generate([query], [edit], 3 * TOKENS, drafts=drafts) == [edited]
+
+
+def test_an_evaluation_holds_every_methods_captions(family, held_out_file, tmp_path):
+    photos, edits = hime.read_dataset(held_out_file)[:2], [family.profile.edit(method) for method in METHODS]
+    results = hime.evaluate(family.vlm, family.profile, hime.Chair(photos), tmp_path, edits, max_new_tokens=TOKENS)
+    answers = read_answers(tmp_path)
+    for arm, edit in zip(results.arms, [None, *edits], strict=True):
+        assert answers[arm.name][photos[1].image_id] == family.vlm.caption(
+            photos[1].image, edit=edit, max_new_tokens=TOKENS
+        )
 
 
 def test_questions_that_share_a_photo_get_the_answers_they_get_alone(family, samples):
@@ -136,7 +158,7 @@ def test_an_edit_touches_only_the_decoder_and_leaves_nothing_behind(family):
     assert all(torch.equal(tensor, before[name]) for name, tensor in vlm.model.state_dict().items())
 
 
-@pytest.mark.parametrize("method", ["hime", "grounded"])
+@pytest.mark.parametrize("method", METHODS)
 def test_exports_give_the_edited_logits_without_our_code(family, samples, tmp_path, method):
     vlm, sample = family.vlm, samples[1]
     edit = family.profile.edit(method=method, k=4, layers=range(1, 3), weighting="uniform")
@@ -147,6 +169,6 @@ def test_exports_give_the_edited_logits_without_our_code(family, samples, tmp_pa
     for plain in (merged, adapted):
         logits = plain.model(**plain.inputs(sample.image, sample.truthful)).logits[0, -len(ours) :].detach()
         torch.testing.assert_close(ours, logits, atol=1e-3, rtol=1e-3)
-    before, after = (load_file(folder / "model.safetensors") for folder in (vlm.checkpoint.folder, tmp_path / "merged"))
+    before, after = (find_checkpoint(folder).weights() for folder in (vlm.checkpoint.folder, tmp_path / "merged"))
     assert {name: t.shape for name, t in before.items()} == {name: t.shape for name, t in after.items()}
     assert sum(not torch.equal(before[name], after[name]) for name in before) == len(edit.factors)

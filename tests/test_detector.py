@@ -2,7 +2,8 @@ import pytest
 
 import hime_core as hime
 from hime_core.files import ASSETS
-from hime_core.objects.detector import Detection, _category_columns
+from hime_core.objects.detection import Detection
+from hime_core.objects.detector import _category_columns
 
 
 def test_verdicts_follow_the_evidence():

@@ -1,9 +1,15 @@
+import shutil
+import subprocess
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import hime_core as hime
 from hime_core.editing import export
+from hime_core.files import ASSETS
+from hime_core.models.forcing import caption_tokens, prefill
 
 
 def test_an_export_never_overwrites(cli, tiny, tmp_path):
@@ -34,3 +40,46 @@ def test_a_quantised_model_fits_takes_edits_and_exports_from_the_full_weights(
     adapters = [hime.export(model, profile.edit(), tmp_path / name) for name, model in [("a", small), ("b", vlm)]]
     torch.testing.assert_close(*(load_file(folder / "adapter_model.safetensors") for folder in adapters))
     assert profile.edit().setting.label in (adapters[0] / "README.md").read_text(encoding="utf-8")
+
+
+_WITHOUT_OUR_CODE = """
+import sys, torch
+from peft import PeftModel
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+base, folder, photo, caption = sys.argv[1:]
+message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Please describe this image in detail."}]}
+results = []
+for format in ("lora", "merged"):
+    model = AutoModelForImageTextToText.from_pretrained(base if format == "lora" else f"{folder}/merged", dtype=torch.float32)
+    model = PeftModel.from_pretrained(model, f"{folder}/lora") if format == "lora" else model
+    processor = AutoProcessor.from_pretrained(f"{folder}/{format}")
+    prompt = processor.apply_chat_template([message], add_generation_prompt=True)
+    asked, answered = (processor(text=t, images=Image.open(photo), return_tensors="pt") for t in (prompt, f"{prompt} {caption}"))
+    with torch.no_grad():
+        results.append((model(**answered).logits[0], processor.decode(model.generate(**asked, max_new_tokens=12)[0])))
+assert "hime_core" not in sys.modules
+torch.save(results, f"{folder}/results.pt")
+"""
+
+
+@pytest.mark.real
+def test_real_exports_give_the_edited_logits_in_a_process_without_our_code(tmp_path):
+    vlm, photo, caption = hime.load(device="cpu"), ASSETS / "examples" / "cat.jpg", "The image shows a cat on a table."
+    edit = hime.shipped_profile(vlm.identity).edit()
+    for format in ("lora", "merged"):
+        hime.export(vlm, edit, tmp_path / format, format=format)
+    assert (tmp_path / "lora" / "adapter_model.safetensors").stat().st_size < 10**7
+    subprocess.run([sys.executable, "-c", _WITHOUT_OUR_CODE, vlm.name, tmp_path, photo, caption], check=True)
+
+    def logits(edit):
+        with vlm.editing([edit]):
+            return vlm.model.lm_head(prefill(vlm, [vlm.encode(photo)]).follow(*caption_tokens(vlm, [caption])))[0]
+
+    original, edited = logits(None), logits(edit)
+    # The merged weights are rounded to the checkpoint's 16 bits.
+    for (theirs, text), share in zip(torch.load(tmp_path / "results.pt"), (0.001, 0.1), strict=True):
+        assert (theirs[-len(edited) :] - edited).norm() < share * (original - edited).norm()
+        assert "cat" in text
+    shutil.rmtree(tmp_path / "merged")

@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from scipy.stats import entropy
 from tiny_models import save_tiny_model
 
 import hime_core as hime
-from hime_core.comparison import CaptionMemo
+from hime_core.comparison import CaptionMemo, Decoding, write_captions
 from hime_core.editing import his
 from hime_core.editing.inspection import direction_words, pair_scores
 from hime_core.editing.profile import shipped_profiles
@@ -97,10 +98,9 @@ def test_one_pairs_his_is_the_profile_of_that_pair_alone(vlm, samples):
     np.testing.assert_allclose(pair_scores(vlm, sample.image, sample.truthful, sample.hallucinated).his, alone.his)
 
 
-def test_a_tokens_own_embedding_reads_as_that_token(vlm, profile):
-    subspace = profile.subspace(profile.setting("hime"))
+def test_a_tokens_own_embedding_reads_as_that_token(vlm):
     row = vlm.model.get_output_embeddings().weight[vlm.answer_ids("dog")[0]]
-    ((words, _),) = direction_words(vlm, subspace._replace(read=row.expand_as(subspace.read)), layer=1, k=1)
+    ((words, _),) = direction_words(vlm, row[None])
     assert words[0] == "dog"
 
 
@@ -125,12 +125,31 @@ def test_threads_never_see_each_others_edit(vlm, profile, samples):
 
 
 def test_captions_stream_and_a_known_one_is_not_generated_again(vlm, profile, samples):
-    memo, seen = CaptionMemo(samples[0].image, "Describe.", 6, 1), []
-    texts = memo.captions(vlm, [None, profile.edit()], seen.append)
-    assert len(seen) == 7
-    assert seen[-1] == texts
-    assert memo.captions(vlm, [profile.edit(strength=0), profile.edit()], seen.append) == texts
-    assert len(seen) == 7
+    memo, seen = CaptionMemo(partial(write_captions, vlm, samples[0].image, Decoding("Describe.", 6))), []
+    with listening(lambda message, texts: seen.append(texts)):
+        texts = memo.captions([None, profile.edit()])
+        assert (len(seen), seen[-1]) == (7, texts)
+        assert memo.captions([profile.edit(strength=0), profile.edit()]) == texts
+        assert len(seen) == 7
+
+
+def test_a_right_draft_takes_few_steps(vlm, samples):
+    query, steps = vlm.encode(samples[0].image), []
+    ids = vlm.model.generate(**vlm.encoder.collate([query]), max_new_tokens=40)[0, len(query) :].tolist()
+    inputs = {**vlm.encoder.collate([query]), "cache": reserved_cache(vlm.model.config, len(query) + 40)}
+    with vlm.layers[0].register_forward_hook(lambda *arguments: steps.append(1)):
+        drafted = vlm.model.generate(
+            **inputs, max_new_tokens=40, custom_generate=partial(drafted_greedy, [ids], inputs)
+        )
+    assert drafted[0, len(query) :].tolist() == ids
+    assert len(steps) < len(ids) / 4
+
+
+def test_packed_layers_follow_a_change_of_the_weights(tiny_folder, samples):
+    model = hime.load(tiny_folder)
+    before = model.caption(samples[0].image, max_new_tokens=8)
+    model.layers[0].mlp.down_proj.weight.neg_()
+    assert model.caption(samples[0].image, max_new_tokens=8) != before
 
 
 def test_the_feature_cache_is_bounded_and_keeps_uploads_off_the_disk(monkeypatch, tmp_path):

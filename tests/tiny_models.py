@@ -9,10 +9,12 @@ from hime_core.objects.vocabulary import coco_vocabulary
 
 FAMILIES = ["idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
 WIDTH = 48
+VOCABULARY_TEXT = " ".join(
+    ["", *coco_vocabulary().categories, *sorted(VAGUE_WORDS), "The image shows a an and yes no Please describe"]
+)
 
 
 def _tokenizer(**special):
-    words = [*coco_vocabulary().categories, *sorted(VAGUE_WORDS), "The image shows a an and yes no Please describe"]
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
@@ -22,7 +24,7 @@ def _tokenizer(**special):
         special_tokens=["<pad>", "<s>", "</s>"],
         show_progress=False,
     )
-    core.train_from_iterator([" " + " ".join(words)], trainer)
+    core.train_from_iterator([VOCABULARY_TEXT], trainer)
     return tf.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", extra_special_tokens=special
     )
@@ -35,7 +37,7 @@ def _template(image):
     )
 
 
-def _text(tokenizer, **extra):
+def text_config(tokenizer, **extra):
     return {
         "vocab_size": len(tokenizer),
         "hidden_size": WIDTH,
@@ -66,7 +68,7 @@ def _idefics3():
     images = tf.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
     processor = tf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=_template("<image>"))
     config = tf.Idefics3Config(
-        text_config=_text(tokenizer, model_type="llama"),
+        text_config=text_config(tokenizer, model_type="llama"),
         vision_config=_VIT,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=0,
@@ -85,7 +87,7 @@ def _llava():
         chat_template=_template("<image>"),
     )
     config = tf.LlavaConfig(
-        text_config=_text(tokenizer, model_type="llama", mlp_bias=True),
+        text_config=text_config(tokenizer, model_type="llama", mlp_bias=True),
         vision_config={**_VIT, "model_type": "clip_vision_model"},
         image_token_id=tokenizer.image_token_id,
     )
@@ -107,7 +109,7 @@ def _qwen(config_class, processor_class, video_class, patch, vision, **text):
     )
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 2, 2]}
     config = config_class(
-        text_config=_text(tokenizer, rope_parameters=rope, **text),
+        text_config=text_config(tokenizer, rope_parameters=rope, **text),
         vision_config={"depth": 2, "num_heads": 2, "patch_size": patch, **vision},
         **{
             f"{name}_token_id": getattr(tokenizer, f"{name}_token_id")

@@ -10,10 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
 
-from hime_core.editing.his import BINS
+from hime_core.editing.attention_maps import Reduced, reducing
 from hime_core.errors import HimeError
 from hime_core.models.forcing import caption_tokens, prefill
 from hime_core.models.inputs import Query
@@ -21,7 +19,6 @@ from hime_core.models.vlm import VLM
 
 # Algorithm 1's attention-weighted mean, the same without the first token, and Nullu's plain mean.
 POOLINGS = ("attention", "attention-without-sink", "mean")
-_ATTENTION = "hime_head_mean"
 
 
 class Capture(NamedTuple):
@@ -35,30 +32,6 @@ class _Rows(NamedTuple):
     counts: torch.Tensor  # of the entries between real tokens
     columns: torch.Tensor  # attention received by each key
     hidden: torch.Tensor  # the block's output at these rows
-
-
-def _head_mean_attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor,
-    scaling: float,
-    softcap: float | None = None,
-    **kwargs: Any,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attention with scores in fp32, which returns the mean over heads as its weights."""
-    groups = query.shape[1] // key.shape[1]
-    scores = query.float() @ key.float().repeat_interleave(groups, 1).mT * scaling
-    if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
-    weights = scores.masked_fill_(attention_mask < 0, torch.finfo(scores.dtype).min).softmax(-1)
-    output = weights.to(value.dtype) @ value.repeat_interleave(groups, 1)
-    return output.transpose(1, 2).contiguous(), weights.mean(1)
-
-
-AttentionInterface.register(_ATTENTION, _head_mean_attention)
-AttentionMaskInterface.register(_ATTENTION, eager_mask)  # without this the mask is None, and attention not causal
 
 
 @torch.no_grad()
@@ -108,24 +81,15 @@ def _watching(
     vlm: VLM, rows: torch.Tensor, keys: torch.Tensor, receive: Callable[[int, _Rows], None]
 ) -> Iterator[None]:
     """Hand each layer's reduced attention and output to `receive`. `rows` and `keys` mark the real tokens."""
-    real = rows[:, :, None] & keys[:, None, :]
-    offsets = torch.arange(len(rows), device=rows.device)[:, None, None] * (BINS + 1)
     reduced: list[torch.Tensor] = []
 
-    def after_attention(module: Any, args: Any, output: tuple[torch.Tensor, torch.Tensor]) -> Any:
-        attention = output[1].masked_fill(~real, 0.0)
-        bins = (attention * BINS).long().clamp_(0, BINS - 1).masked_fill_(~real, BINS)  # padding has its own bin
-        counts = (bins + offsets).flatten().bincount(minlength=len(rows) * (BINS + 1))
-        reduced[:] = counts.view(len(rows), -1)[:, :BINS], attention.sum(1)
-        return output[0], None
+    def after_attention(module: Any, args: Any, output: tuple[torch.Tensor, Reduced]) -> None:
+        reduced[:] = output[1]
 
     def after_layer(index: int, module: Any, args: Any, output: torch.Tensor) -> None:
         receive(index, _Rows(reduced[0], reduced[1], output.masked_fill(~rows[:, :, None], 0.0)))
 
-    config = vlm.decoder.config
-    with ExitStack() as undo:
-        undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-        config._attn_implementation = _ATTENTION
+    with reducing(vlm.decoder.config, rows[:, :, None] & keys[:, None, :]), ExitStack() as undo:
         for index, layer in enumerate(vlm.layers):
             undo.enter_context(layer.self_attn.register_forward_hook(after_attention))
             undo.enter_context(layer.register_forward_hook(partial(after_layer, index)))

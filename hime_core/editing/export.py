@@ -1,19 +1,20 @@
 """Taking an edit away: a PEFT adapter, or a checkpoint with the edit in its weights."""
 
-import copy
 import json
 import shutil
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
 
 from hime_core.editing.edit import Edit, Site
 from hime_core.editing.model_card import model_card
 from hime_core.errors import HimeError, first_line
-from hime_core.files import PathLike, staged
+from hime_core.files import PathLike, require_vacant, staged
+from hime_core.models.checkpoint import read_weights, write_weights
 from hime_core.models.vlm import VLM
 from hime_core.progress import Bar
+
+_DESCRIPTIONS = ("config.json", "generation_config.json", "*.index.json")
 
 
 def export(vlm: VLM, edit: Edit, out: PathLike, format: str = "lora") -> Path:
@@ -25,32 +26,28 @@ def export(vlm: VLM, edit: Edit, out: PathLike, format: str = "lora") -> Path:
     edit.model.require_same(vlm.identity)
     if not edit.factors:
         raise HimeError("This edit changes nothing: its strength is 0 in every layer.")
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise HimeError(f"{out} already holds something; name a new or empty folder.")
+    require_vacant(out)
     with staged(out) as draft:
         draft.mkdir()
         try:
             writers[format](vlm, edit, draft)
         except SafetensorError as error:
             raise HimeError(f"Cannot write {out}: {first_line(error)}") from error
-        # The edit was fitted under these image settings, so the saved processor defaults to them.
-        processor = copy.deepcopy(vlm.processor)
-        processor.image_processor = processor.image_processor.from_dict(
-            processor.image_processor.to_dict() | edit.model.image_settings
-        )
-        processor.save_pretrained(draft)
+        vlm.save_processor(draft)
         (draft / "README.md").write_text(model_card(edit, format), encoding="utf-8")
     return out
 
 
 def _locate(vlm: VLM, edit: Edit) -> dict[Site, tuple[Path, str]]:
     """Each edited matrix's shard and key. Names on disk differ from those in memory, and towers have MLPs too."""
-    if "quantization_config" in json.loads((vlm.checkpoint.folder / "config.json").read_text(encoding="utf-8")):
+    if "quantization_config" in vlm.checkpoint.config:
         raise HimeError(f"{vlm.name} is stored quantised; export from its 16-bit checkpoint.")
-    keys = []
-    for shard in vlm.checkpoint.shards:
-        with safe_open(shard, "pt") as file:
-            keys += [(shard, key) for key in file.keys() if "vision" not in key and "visual" not in key]  # noqa: SIM118
+    keys = [
+        (shard, key)
+        for shard in vlm.checkpoint.shards
+        for key in read_weights(shard)
+        if "vision" not in key and "visual" not in key
+    ]
     places = {}
     for site in edit.factors:
         found = [place for place in keys if place[1].endswith(f"layers.{site.layer}.mlp.{site.matrix}.weight")]
@@ -64,12 +61,11 @@ def _write_adapter(vlm: VLM, edit: Edit, folder: Path) -> None:
     names = {module: name for name, module in vlm.model.named_modules()}
     tensors, targets = {}, []
     for site, (shard, key) in _locate(vlm, edit).items():
-        with safe_open(shard, "pt") as file:
-            b, a = edit.delta(site, file.get_tensor(key))
+        b, a = edit.delta(site, read_weights(shard)[key])
         targets.append(names[getattr(vlm.layers[site.layer].mlp, site.matrix)])
         tensors[f"base_model.model.{targets[-1]}.lora_A.weight"] = a.contiguous().clone()
         tensors[f"base_model.model.{targets[-1]}.lora_B.weight"] = b.contiguous().clone()
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    write_weights(tensors, folder / "adapter_model.safetensors")
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": vlm.name,
@@ -84,12 +80,12 @@ def _write_adapter(vlm: VLM, edit: Edit, folder: Path) -> None:
 def _write_merged(vlm: VLM, edit: Edit, folder: Path) -> None:
     places = _locate(vlm, edit)
     for shard in Bar(vlm.checkpoint.shards, desc="Writing shards"):
-        tensors = load_file(shard)
+        tensors = read_weights(shard)
         for site, (home, key) in places.items():
             if home == shard:
                 b, a = edit.delta(site, tensors[key])
                 tensors[key] = (tensors[key].float() + b @ a).to(tensors[key].dtype)
-        save_file(tensors, folder / shard.name, {"format": "pt"})
-    for name in ("config.json", "generation_config.json", "model.safetensors.index.json"):
-        if (vlm.checkpoint.folder / name).exists():
-            shutil.copyfile(vlm.checkpoint.folder / name, folder / name)
+        write_weights(tensors, folder / shard.name)
+    described = [path for pattern in _DESCRIPTIONS for path in vlm.checkpoint.folder.glob(pattern)]
+    for path in described + vlm.checkpoint.companions:
+        shutil.copyfile(path, folder / path.name)

@@ -5,10 +5,10 @@ from typing import Any, get_args
 
 import torch
 
-from hime_core import defaults
+from hime_core import defaults, ranks
 from hime_core.data.datasets import Sample, require_labels
-from hime_core.data.images import file_digest, sketch
 from hime_core.data.pairs import Pair, PairBuilder
+from hime_core.data.survey import survey
 from hime_core.editing import grounded, his, object_mass
 from hime_core.editing.capture import capture
 from hime_core.editing.profile import GROUNDED_STEP, LayerScores, Profile, pair_subspaces
@@ -56,11 +56,9 @@ def fit(
     styles = _styles(samples, pairs)
     if max_pairs is not None and max_pairs < 1:
         raise HimeError("The number of pairs must be at least 1.")
-    photos = [
-        CalibrationPhoto(image_id=sample.image_id, digest=file_digest(sample.image), sketch=sketch(sample.image))
-        for batch in batches(samples, 64, "Checking photos")  # a bad photo stops the fit before the slow part
-        for sample in batch
-    ]
+    checked = survey(sample.image for sample in samples)
+    samples = checked.keep(samples)
+    photos = [CalibrationPhoto(image_id=s.image_id, **checked.readable[s.image]._asdict()) for s in samples]
     with_grounded = with_grounded and all(sample.objects is not None for sample in samples)
     captions = _own_captions(vlm, samples, prompt) if with_grounded or "own" in styles else []
     builder = PairBuilder(samples, coco_vocabulary(), lambda text: len(vlm.answer_ids(text)), seed)
@@ -90,6 +88,7 @@ def fit(
         precision=vlm.precision,
         prompt=prompt,
         photos=photos,
+        unreadable=checked.problems,
         pairs=counts,
         choices=choices,
         seed=seed,
@@ -116,11 +115,13 @@ def encode_all(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[Query]:
 
 
 def _own_captions(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[str]:
-    return [
-        text
-        for batch in batches(samples, defaults.BATCH_SIZE, "Captioning")
-        for text in vlm.answer(encode_all(vlm, batch, prompt), None, defaults.NEW_TOKENS)
-    ]
+    return ranks.joined(
+        [
+            text
+            for batch in batches(ranks.mine(samples), defaults.BATCH_SIZE, "Captioning")
+            for text in vlm.answer(encode_all(vlm, batch, prompt), None, defaults.NEW_TOKENS)
+        ]
+    )
 
 
 def _build_pairs(
@@ -144,13 +145,12 @@ def _fit_pairs(
 ) -> tuple[LayerScores, list[Subspace]]:
     pairs = sorted(pairs, key=lambda item: len(item[1].hallucinated))  # like lengths together waste less on padding
     longest = len(encode_all(vlm, [pairs[-1][0]], prompt)[0]) + len(vlm.answer_ids(pairs[-1][1].hallucinated))
-    truthful, hallucinated, differences = [], [], []
-    for batch in batches(pairs, min(_CAPTURE_ROWS, vlm.rows_that_fit(longest, copies=6)), description):
+    captured = []
+    for batch in batches(ranks.mine(pairs), min(_CAPTURE_ROWS, vlm.rows_that_fit(longest, copies=6)), description):
         queries = encode_all(vlm, [sample for sample, _ in batch], prompt)
         true, false = capture(vlm, queries, *zip(*(pair for _, pair in batch), strict=True))
-        truthful.append(true.counts)
-        hallucinated.append(false.counts)
-        differences.append(true.features - false.features)
+        captured.append((true.counts, false.counts, true.features - false.features))
+    truthful, hallucinated, differences = zip(*ranks.joined(captured), strict=True)
     p, q = torch.cat(truthful).double().numpy(), torch.cat(hallucinated).double().numpy()
     scores = LayerScores(his.his(p.sum(0), q.sum(0)), *his.interval(p, q, seed))
     return scores, [leading_directions(pooled) for pooled in torch.cat(differences).unbind(1)]

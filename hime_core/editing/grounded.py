@@ -11,6 +11,7 @@ import torch
 
 from hime_core.data.datasets import Sample
 from hime_core.defaults import RANK
+from hime_core.editing.edit import Edit
 from hime_core.editing.object_mass import Mass, ObjectTokens
 from hime_core.editing.subspaces import Subspace
 from hime_core.errors import HimeError
@@ -39,27 +40,34 @@ class Statistics:
         self.fisher = torch.zeros(shape, device=vlm.device)
         self.positions = self.fisher_positions = 0
 
-    def add(self, queries: Sequence[Query], captions: Sequence[str], samples: Sequence[Sample]) -> None:
+    def add(
+        self, queries: Sequence[Query], captions: Sequence[str], samples: Sequence[Sample], edit: Edit | None = None
+    ) -> None:
         vlm = self._vlm
         ids, mask = caption_tokens(vlm, captions)
-        outputs: list[torch.Tensor] = []
+        dtype = torch.bfloat16 if vlm.model.dtype == torch.bfloat16 else torch.float32  # fp16 would overflow
+        ys: list[torch.Tensor] = []  # before the edit, which reads them
+        outputs: list[torch.Tensor] = []  # after it
+
+        def read(module: Any, args: Any, output: torch.Tensor) -> None:
+            ys.append(output.detach()[mask].to(dtype))
 
         def keep(module: Any, args: Any, output: torch.Tensor) -> None:
             outputs.append(output.requires_grad_())
 
-        with vlm.editing(), torch.enable_grad():
+        with vlm.editing([edit]), torch.enable_grad():
             prefix = prefill(vlm, queries)
             with ExitStack() as hooks:
                 for layer in vlm.layers:
+                    hooks.enter_context(layer.mlp.down_proj.register_forward_hook(read, prepend=True))
                     hooks.enter_context(layer.mlp.down_proj.register_forward_hook(keep))
                 log_probs = vlm.model.get_output_embeddings()(prefix.follow(ids, mask)).float().log_softmax(-1)
             probs = log_probs.exp()
             if not probs.isfinite().all():
                 raise HimeError("The model gave probabilities that are not finite; load it in bf16 or fp32.")
-            ys = [output.detach()[mask].float() for output in outputs]
 
             def gradients(objective: torch.Tensor) -> list[torch.Tensor]:
-                return [g[mask].float() for g in torch.autograd.grad(objective, outputs, retain_graph=True)]
+                return [g[mask].to(dtype) for g in torch.autograd.grad(objective, outputs, retain_graph=True)]
 
             for index, mass in enumerate(self._tokens.mass(probs, ids, mask, samples)):
                 self.totals[index] += mass.detach()
@@ -91,7 +99,7 @@ class Statistics:
 
 def _accumulate(sums: torch.Tensor, left: list[torch.Tensor], right: list[torch.Tensor]) -> None:
     for total, a, b in zip(sums, left, right, strict=True):
-        total.addmm_(a.T, b)
+        total += a.T @ b
 
 
 def _inverse_root(matrix: torch.Tensor) -> torch.Tensor:

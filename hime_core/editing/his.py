@@ -1,5 +1,7 @@
 """The Hallucination Insensitivity Score: how far apart two kinds of caption put a layer's attention."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,12 @@ SMOOTHING = 1.0  # added to every bin's count
 RESAMPLES = 1000
 
 Array = NDArray[np.float64]
+
+
+class PairScores(NamedTuple):
+    his: Array  # (layers,)
+    truthful: Array  # (layers, bins), each a distribution
+    hallucinated: Array
 
 
 def distribution(counts: Array) -> Array:

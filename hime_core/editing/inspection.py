@@ -1,41 +1,29 @@
 """Looking inside: one pair's own HIS, and the words that a direction stands for."""
 
-from typing import NamedTuple
-
 import torch
 
 from hime_core import defaults
 from hime_core.data.images import ImageLike
 from hime_core.editing import his
 from hime_core.editing.capture import capture
-from hime_core.editing.subspaces import Subspace
 from hime_core.errors import HimeError
 from hime_core.models.vlm import VLM
 
 
-class PairScores(NamedTuple):
-    his: his.Array  # (layers,)
-    truthful: his.Array  # (layers, bins), each a distribution
-    hallucinated: his.Array
-
-
 def pair_scores(
     vlm: VLM, image: ImageLike, truthful: str, hallucinated: str, prompt: str = defaults.PROMPT
-) -> PairScores:
+) -> his.PairScores:
     for text in (truthful, hallucinated):
         if not 0 < len(text.strip()) <= defaults.MAX_PROMPT_CHARACTERS:
             raise HimeError(f"Each caption of the pair needs from 1 to {defaults.MAX_PROMPT_CHARACTERS:,} characters.")
     sides = capture(vlm, [vlm.encode(image, prompt)], [truthful.strip()], [hallucinated.strip()])
     p, q = (side.counts[0].double().numpy() for side in sides)
-    return PairScores(his.his(p, q), his.distribution(p), his.distribution(q))
+    return his.PairScores(his.his(p, q), his.distribution(p), his.distribution(q))
 
 
 @torch.no_grad()
-def direction_words(
-    vlm: VLM, subspace: Subspace, layer: int, k: int, count: int = 6
-) -> list[tuple[list[str], list[str]]]:
-    """For each of a layer's top k directions, the tokens at its two ends under the output embedding."""
-    directions = (subspace.read if subspace.write is None else subspace.write)[layer, :k]
+def direction_words(vlm: VLM, directions: torch.Tensor, count: int = 6) -> list[tuple[list[str], list[str]]]:
+    """For each direction, the tokens at its two ends under the output embedding."""
     with vlm.editing():
         logits = vlm.model.get_output_embeddings()(vlm.decoder.norm(directions.to(vlm.device, vlm.model.dtype)))
 

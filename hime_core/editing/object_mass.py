@@ -7,7 +7,7 @@ import torch
 
 from hime_core.data.datasets import Sample
 from hime_core.errors import HimeError
-from hime_core.evaluation.fluency import VAGUE_WORDS
+from hime_core.evaluation.fluency import HEDGES, VAGUE_WORDS
 from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 
@@ -35,7 +35,7 @@ class ObjectTokens:
             raise HimeError("The model's tokeniser spells no object word as one token, which `grounded` needs.")
         self._ids = torch.tensor(list(found), device=vlm.device)
         self._category = torch.tensor(list(found.values()), device=vlm.device)
-        vague = _single_tokens(vlm, dict.fromkeys(VAGUE_WORDS, ""))
+        vague = _single_tokens(vlm, dict.fromkeys(sorted(VAGUE_WORDS | HEDGES), ""))
         self._vague = torch.tensor(list(vague), dtype=torch.long, device=vlm.device)
 
     def mass(self, probs: torch.Tensor, ids: torch.Tensor, mask: torch.Tensor, samples: Sequence[Sample]) -> Mass:

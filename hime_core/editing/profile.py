@@ -78,7 +78,7 @@ class Profile:
             remedy = "; fit a profile on labelled photos to get it" if name in METHODS else ""
             raise HimeError(f"The profile has {', '.join(self.methods)}, but no method {name!r}{remedy}.")
         tuned = None if paper else self.provenance.tuned.get(name)
-        setting = (tuned.setting if tuned else untuned(name, self.model.depth)).but(**changes)
+        setting = (tuned.setting if tuned else untuned(name, self.model.depth, self.model.family)).but(**changes)
         setting = setting.but(pairs=setting.pairs or self.pair_styles[0])
         rank = self.subspace(setting).read.shape[1]
         if changes.get("k") is None:
@@ -117,10 +117,9 @@ class Profile:
             # Each direction lowers the objective by its squared singular value, to first order.
             drop = strengths @ subspace.values[:, :k].double().square().sum(1).numpy()
             strengths *= GROUNDED_STEP * setting.strength / drop
-        write = subspace.read if subspace.write is None else subspace.write
         factors = {}
         for layer in np.flatnonzero(strengths).tolist():
-            pair = Factors(subspace.read[layer, :k], float(strengths[layer]) * write[layer, :k])
+            pair = Factors(subspace.read[layer, :k].clone(), float(strengths[layer]) * subspace.written[layer, :k])
             factors[Site(layer, "down_proj")] = pair
             if setting.target == "both":
                 factors[Site(layer, "up_proj")] = pair

@@ -14,6 +14,7 @@ class ModelIdentity(BaseModel):
     name: str
     revision: str | None
     fingerprint: str
+    family: str
     image_settings: dict[str, Any]
     depth: int
     width: int
@@ -25,7 +26,8 @@ class ModelIdentity(BaseModel):
             raise HimeError(f"The profile was fitted for {self.name}, not for {other}; make one with `hime fit`.")
         if self.image_settings != loaded.image_settings:
             raise HimeError(
-                f"The profile was fitted with the image settings {self.image_settings}, not {loaded.image_settings}."
+                f"The profile was fitted with the image settings {self.image_settings}, not {loaded.image_settings}; "
+                "use --tiled as it was used in fitting, or fit another profile."
             )
 
 
@@ -56,6 +58,7 @@ class Provenance(BaseModel):
     precision: str
     prompt: str
     photos: list[CalibrationPhoto]
+    unreadable: list[str] = []  # why each photo that was left out could not be read
     pairs: dict[PairStyle, int]  # how many of each style; the first style is the default
     choices: dict[str, Any]  # how each open point of the method was settled
     seed: int

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from hime_core.errors import HimeError, first_line
+from hime_core.models.known import preset
 
 Method = Literal["grounded", "hime", "nullu", "random"]
 Weighting = Literal["his", "uniform"]
@@ -81,10 +82,11 @@ def from_layer(start_of_32: int, depth: int) -> tuple[int, int]:
     return min(round(start_of_32 * depth / 32), depth - 1), depth
 
 
-def untuned(method: Method, depth: int) -> Setting:
-    """The paper's LLaVA-1.5 setting for `hime` and its control, Nullu's own, and our starting point."""
+def untuned(method: Method, depth: int, family: str) -> Setting:
+    """The paper's setting for `hime` and its control, Nullu's own, and our starting point."""
     if method == "nullu":
         return Setting(method=method, k=4, layers=from_layer(16, depth), weighting="uniform", target="down")
     if method == "grounded":
         return Setting(method=method, k=16, layers=from_layer(10, depth), target="down")
-    return Setting(method=method, k=5, layers=from_layer(20, depth))
+    paper = preset(family)
+    return Setting(method=method, k=paper.k, layers=from_layer(paper.first_layer, depth))

@@ -15,6 +15,10 @@ class Subspace(NamedTuple):
     values: torch.Tensor  # (layers, rank) singular values
     write: torch.Tensor | None = None  # None for an orthogonal projector, which writes what it reads
 
+    @property
+    def written(self) -> torch.Tensor:
+        return self.read if self.write is None else self.write
+
 
 def leading_directions(differences: torch.Tensor) -> Subspace:
     """The top right singular vectors of each layer's (pairs, width) matrix; input (pairs, layers, width)."""

@@ -1,7 +1,8 @@
 """What every benchmark provides, and the scoring that they share."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -69,8 +70,12 @@ class Benchmark(ABC):
 
     def first(self, photos: int | None) -> "Benchmark":
         """This benchmark, cut to the questions about its first so many photos."""
-        self.questions = [question for questions in self.by_photo()[:photos] for question in questions]
-        return self
+        return self.only({questions[0].image for questions in self.by_photo()[:photos]})
+
+    def only(self, photos: Container[Path]) -> "Benchmark":
+        cut = copy.copy(self)
+        cut.questions = [question for question in self.questions if question.image in photos]
+        return cut
 
     def by_photo(self) -> list[list[Question]]:
         groups: dict[str, list[Question]] = {}

@@ -51,13 +51,13 @@ class Chair(KeyedBenchmark):
         require_labels(samples, "CHAIR")
         refuse_duplicates(((sample.image_id, sample.where) for sample in samples), "image id")
         super().__init__([Question(s.image_id, s.image, s.image_id, prompt, private=s.private) for s in samples], data)
-        self._samples, self._vocabulary = samples, vocabulary or coco_vocabulary()
+        self._samples, self._vocabulary = {s.image_id: s for s in samples}, vocabulary or coco_vocabulary()
         self._captions: dict[tuple[str, str], Caption] = {}
         self.details = {"vocabulary": self._vocabulary.name, "unfinished last sentence": "kept"}
 
     def count_one(self, answers: Answers) -> Counts:
         rows = []
-        for sample in self._samples:
+        for sample in self._asked():
             caption, truth = self._caption(sample, answers), sample.objects or frozenset()
             verdicts = Counter(mention.verdict for mention in caption.mentions)
             found, words = caption.named("present"), english.words(caption.text)
@@ -101,7 +101,7 @@ class Chair(KeyedBenchmark):
     def annotate(self, arm: Arm, answers: Answers, original: Answers) -> None:
         invented: Counter[str] = Counter()
         lost: Counter[str] = Counter()
-        for sample in self._samples:
+        for sample in self._asked():
             before, after = self._caption(sample, original), self._caption(sample, answers)
             invented.update(sorted(after.named("hallucinated")))
             lost.update(sorted(before.named("present") - after.named("present")))
@@ -125,6 +125,9 @@ class Chair(KeyedBenchmark):
                     arm.differences[name].verdict = arm.verdict = SAYING_LESS
             if arm.verdict == NO_CHANGE:
                 arm.verdict = WORSE  # it says less, and gains nothing by it
+
+    def _asked(self) -> list[Sample]:
+        return [self._samples[question.id] for question in self.questions]
 
     def _caption(self, sample: Sample, answers: Answers) -> Caption:
         key = (sample.image_id, answers[sample.image_id])

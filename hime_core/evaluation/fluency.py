@@ -7,7 +7,7 @@ from hime_core.objects.english import plural
 
 _VAGUE = "object item thing surface vehicle structure device element entity substance material appliance".split()
 VAGUE_WORDS = frozenset({*_VAGUE, *map(plural, _VAGUE), "something", "stuff"})
-_HEDGES = frozenset({("piece", "of"), ("pieces", "of"), ("kind", "of"), ("sort", "of"), ("type", "of")})
+HEDGES = frozenset("piece pieces kind sort type".split())  # before "of"
 
 
 def ngrams(words: list[str], n: int) -> Counter[tuple[str, ...]]:
@@ -21,4 +21,4 @@ def repeated_fourgrams(words: list[str]) -> tuple[int, int]:
 
 
 def vague_terms(words: list[str]) -> int:
-    return sum(word in VAGUE_WORDS for word in words) + sum(two in _HEDGES for two in pairwise(words))
+    return sum(word in VAGUE_WORDS for word in words) + sum(a in HEDGES and b == "of" for a, b in pairwise(words))

@@ -35,6 +35,7 @@ class Manifest(BaseModel):
     arms: dict[str, ArmRecord]
     scoring: dict[str, str | int]
     photos: dict[str, PhotoRecord]  # by image id
+    unreadable: list[str] = []  # why each photo that was left out could not be read
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":

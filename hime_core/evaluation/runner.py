@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from hime_core import defaults
-from hime_core.data.images import file_digest, look_alike, sketch
+from hime_core import defaults, ranks
+from hime_core.data.images import look_alike
+from hime_core.data.survey import Survey, survey
 from hime_core.editing.edit import Edit
 from hime_core.editing.profile import Profile
 from hime_core.errors import HimeError
@@ -17,8 +19,9 @@ from hime_core.evaluation.journal import Journal
 from hime_core.evaluation.manifest import MANIFEST, ArmRecord, Manifest, PhotoRecord
 from hime_core.evaluation.results import ORIGINAL, Results
 from hime_core.files import PathLike, write_text
+from hime_core.models.inputs import Query
 from hime_core.models.vlm import VLM, check_decoding
-from hime_core.progress import Bar, batches, slices
+from hime_core.progress import Bar, slices
 
 ANSWERS = "answers.jsonl"
 
@@ -44,6 +47,8 @@ def evaluate(
     if batch_size < 1:
         raise HimeError("The batch size must be at least 1.")
     profile.model.require_same(vlm.identity)
+    checked = survey(question.image for question in benchmark.questions)
+    benchmark = benchmark.only(checked.readable)
     arms: dict[str, Edit | None] = {ORIGINAL: None, **{edit.setting.label: edit for edit in edits}}
     manifest = Manifest(
         benchmark=benchmark.name,
@@ -55,42 +60,59 @@ def evaluate(
         questions=hashlib.sha256(
             repr(sorted((q.id, q.image_id, q.prompt) for q in benchmark.questions)).encode()
         ).hexdigest(),
-        photos=_held_out_photos(benchmark, profile),
+        photos=_held_out_photos(benchmark, checked, profile),
+        unreadable=checked.problems,
         arms={name: ArmRecord(setting=edit.setting, digest=edit.digest) for name, edit in arms.items() if edit},
         scoring=benchmark.details,
     )
-    with _claimed(out):
-        if (out / MANIFEST).exists():
-            manifest = manifest.continuing(Manifest.load(out), out)
-        write_text(out / MANIFEST, manifest.model_dump_json(indent=1))
-        journal = Journal(out / ANSWERS)
+    with _claimed(out) if ranks.is_first() else nullcontext():
+        manifest = ranks.on_first(partial(_recorded, manifest, out))
         answers: dict[str, dict[str, str]] = {name: {} for name in (ORIGINAL, *manifest.arms)} | read_answers(out)
 
         def missing(questions: Sequence[Question], arm: str) -> list[Question]:
             return [question for question in questions if question.id not in answers[arm]]
 
         with Bar(total=sum(len(missing(benchmark.questions, name)) for name in arms), desc="Answering") as bar:
-            for batch in slices(benchmark.questions, batch_size):
-                todo = {name: questions for name in arms if (questions := missing(batch, name))}
-                needed = {question for questions in todo.values() for question in questions}
-                queries = {q.id: vlm.encode(q.image, q.prompt, persist=not q.private) for q in batch if q in needed}
-                for name, questions in todo.items():
-                    texts = vlm.answer([queries[q.id] for q in questions], arms[name], tokens, num_beams)
-                    new = dict(zip((question.id for question in questions), texts, strict=True))
-                    journal.append({"arm": name, "id": key, "text": text} for key, text in new.items())
-                    answers[name] |= new
-                    bar.update(len(new))
+            for batch in slices(benchmark.questions, batch_size * ranks.count()):
+                queries: dict[str, Query] = {}
+                for name, edit in arms.items():
+                    todo = missing(ranks.mine(batch), name)
+                    queries |= {
+                        q.id: vlm.encode(q.image, q.prompt, persist=not q.private) for q in todo if q.id not in queries
+                    }
+                    texts = vlm.answer([queries[q.id] for q in todo], edit, tokens, num_beams) if todo else []
+                    if new := dict(ranks.joined([(q.id, text) for q, text in zip(todo, texts, strict=True)])):
+                        Journal(out / ANSWERS).append({"arm": name, "id": key, "text": t} for key, t in new.items())
+                        answers[name] |= new
+                        bar.update(len(new))
 
-        results = benchmark.score(
-            {name: given for name, given in answers.items() if not missing(benchmark.questions, name)}
-        )
-        results.model = vlm.name
-        results.details |= {"precision": vlm.precision, "token limit": tokens, "beams": num_beams}
-        if len(manifest.prompts) == 1:
-            results.details["prompt"] = manifest.prompts[0]
-        for arm in results.arms[1:]:
-            arm.setting = manifest.arms[arm.name].setting
-        write_text(out / "scores.json", results.model_dump_json())
+        complete = {name: given for name, given in answers.items() if not missing(benchmark.questions, name)}
+        return ranks.on_first(partial(_scored, benchmark, complete, manifest, out))
+
+
+def _recorded(manifest: Manifest, out: Path) -> Manifest:
+    if (out / MANIFEST).exists():
+        manifest = manifest.continuing(Manifest.load(out), out)
+    write_text(out / MANIFEST, manifest.model_dump_json(indent=1))
+    return manifest
+
+
+def _scored(benchmark: Benchmark, answers: dict[str, dict[str, str]], manifest: Manifest, out: Path) -> Results:
+    results = benchmark.score(answers)
+    results.model = manifest.model.name
+    results.details |= {
+        "precision": manifest.precision,
+        "token limit": manifest.max_new_tokens,
+        "beams": manifest.num_beams,
+    }
+    if manifest.unreadable:
+        results.details["unreadable photos"] = len(manifest.unreadable)
+        results.arms[0].warnings += [f"Left out of every arm: {problem}" for problem in manifest.unreadable]
+    if len(manifest.prompts) == 1:
+        results.details["prompt"] = manifest.prompts[0]
+    for arm in results.arms[1:]:
+        arm.setting = manifest.arms[arm.name].setting
+    write_text(out / "scores.json", results.model_dump_json())
     return results
 
 
@@ -102,22 +124,17 @@ def read_answers(folder: Path) -> dict[str, dict[str, str]]:
     return answers
 
 
-def _held_out_photos(benchmark: Benchmark, profile: Profile) -> dict[str, PhotoRecord]:
-    """Check that every photo opens and that none was fitted on, under its own name or another."""
+def _held_out_photos(benchmark: Benchmark, checked: Survey, profile: Profile) -> dict[str, PhotoRecord]:
+    """Check that no photo was fitted on, under its own name or another."""
     by_id = {photo.image_id: photo for photo in profile.provenance.photos}
     digests = {photo.digest for photo in profile.provenance.photos}
     photos, seen = {}, []
-    for batch in batches([questions[0] for questions in benchmark.by_photo()], 64, "Checking photos"):
-        for question in batch:
-            digest, outline, namesake = (
-                file_digest(question.image),
-                sketch(question.image),
-                by_id.get(question.image_id),
-            )
-            # An id alone proves nothing: two datasets may both count from 1.
-            if digest in digests or (namesake and look_alike(namesake.sketch, outline)):
-                seen.append(question.image.name)
-            photos[question.image_id] = PhotoRecord(path=question.image.absolute(), digest=digest)
+    for question, *_ in benchmark.by_photo():
+        marks, namesake = checked.readable[question.image], by_id.get(question.image_id)
+        # An id alone proves nothing: two datasets may both count from 1.
+        if marks.digest in digests or (namesake and look_alike(namesake.sketch, marks.sketch)):
+            seen.append(question.image.name)
+        photos[question.image_id] = PhotoRecord(path=question.image.absolute(), digest=marks.digest)
     if seen:
         raise HimeError(
             f"The profile was fitted on {len(seen)} of these photos, such as {seen[0]}; use photos it has not seen."

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from hime_core import ranks
 from hime_core.data.datasets import Sample
 from hime_core.editing.edit import Edit
 from hime_core.editing.fitting import encode_all
@@ -65,8 +66,8 @@ class Screen:
     @torch.no_grad()
     def _measure(self, edit: Edit) -> Shift:
         vlm, head = self._vlm, self._vlm.model.get_output_embeddings()
-        masses, divergence, positions = torch.full((2, 3), 1e-9), 0.0, 0
-        for index, batch in enumerate(batches(self._rows, _ROWS, f"Screening {edit.setting.label}")):
+        masses, divergence = torch.full((2, 3), 1e-9), torch.zeros(2)  # the second holds the KL and its positions
+        for index, batch in enumerate(batches(ranks.mine(self._rows), _ROWS, f"Screening {edit.setting.label}")):
             samples, captions = zip(*batch, strict=True)
             queries, (ids, mask) = encode_all(vlm, samples, self._prompt), caption_tokens(vlm, captions)
             if index == len(self._original):
@@ -77,7 +78,8 @@ class Screen:
             before, after = (head(hidden).float().log_softmax(-1) for hidden in (self._original[index], edited))
             probs = before.exp()
             masses += torch.tensor([self._tokens.mass(p, ids, mask, samples) for p in (probs, after.exp())])
-            divergence += float((probs * (before - after)).sum(-1)[mask].sum())
-            positions += int(mask.sum())
+            divergence += torch.tensor([(probs * (before - after)).sum(-1)[mask].sum(), mask.sum()])
+        ranks.add_up(masses)
+        ranks.add_up(divergence)
         absent, present, vague = (masses[1] / masses[0]).tolist()
-        return Shift(absent, present, vague, divergence / max(positions, 1))
+        return Shift(absent, present, vague, float(divergence[0] / divergence[1].clamp(min=1)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from hime_core.editing.edit import Edit
 from hime_core.editing.profile import Profile
-from hime_core.editing.settings import from_layer, untuned
+from hime_core.editing.settings import from_layer
 
 PAPER_KS = (2, 5, 10, 32)
 PAPER_STARTS = (5, 10, 20, 30)  # of 32 layers
@@ -23,7 +23,7 @@ def sweep_edits(
     settings += [centre, centre.but(weighting="uniform" if centre.weighting == "his" else "his")]
     controls = [
         profile.edit("nullu", paper=True, pairs=centre.pairs),
-        profile.edit(**dict(untuned("random", depth).but(k=centre.k, layers=centre.layers, pairs=centre.pairs))),
+        profile.edit("random", paper=True, k=centre.k, layers=centre.layers, pairs=centre.pairs),
     ]
     edits = [profile.edit(**dict(setting)) for setting in settings] + controls
     return list({edit.setting.label: edit for edit in edits}.values())

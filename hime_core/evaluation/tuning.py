@@ -7,6 +7,7 @@ from typing import Any
 
 from hime_core.data.datasets import Sample
 from hime_core.data.images import file_digest
+from hime_core.data.survey import survey
 from hime_core.editing.profile import Profile
 from hime_core.editing.provenance import Measurement, Tuned
 from hime_core.editing.settings import Setting, from_layer
@@ -55,6 +56,7 @@ def tune(
     if screen_photos < 1 or finalists < 1:
         raise HimeError("Tuning needs at least one photo to screen on and one finalist.")
     work, prompt, vocabulary = Path(work), profile.provenance.prompt, vocabulary or coco_vocabulary()
+    samples = survey(sample.image for sample in samples).keep(samples)
     start = profile.setting(method or profile.methods[0], paper=True)
     chair, few = Chair(samples, "tuning photos", vocabulary=vocabulary, prompt=prompt), samples[:screen_photos]
     evaluate(vlm, profile, chair, work / "chair", [])

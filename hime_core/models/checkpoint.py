@@ -1,19 +1,28 @@
 """Finding a model's files, on disk or on the Hub, and telling one set of weights from another."""
 
+import errno
 import hashlib
+import pickle
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
+import torch
 from huggingface_hub.errors import GatedRepoError, HFValidationError
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
+from hime_core.data.records import read_records
 from hime_core.errors import HimeError, first_line
 from hime_core.files import PathLike
 from hime_core.progress import Bar, announce
 
-_WANTED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+Weights = dict[str, torch.Tensor]
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_SHARDS = ["model*.safetensors", "pytorch_model*.bin"]  # the first kind that a checkpoint has
 
 
 @dataclass(frozen=True)
@@ -24,22 +33,48 @@ class Checkpoint:
 
     @property
     def shards(self) -> list[Path]:
-        return sorted(self.folder.glob("model*.safetensors"))
+        return next(filter(None, (sorted(self.folder.glob(pattern)) for pattern in _SHARDS)), [])
+
+    @property
+    def companions(self) -> list[Path]:
+        """Weights released apart from the language model's."""
+        return [path for path in sorted(self.folder.glob("*.pth")) if not path.name.startswith((".", "consolidated"))]
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_records(self.folder / "config.json")[0].value
+
+    def weights(self) -> Weights:
+        return {name: tensor for shard in self.shards for name, tensor in read_weights(shard).items()}
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the first row of every tensor. It survives moving, resharding and quantised loading."""
-        digests = set()
-        for shard in self.shards:
-            try:
-                with safe_open(shard, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (not a dict)
-                        tensor = file.get_slice(key)
-                        if tensor.get_shape():
-                            digests.add(hashlib.sha256(tensor[:1].float().numpy().tobytes()).digest())
-            except SafetensorError as error:
-                raise HimeError(f"{shard} is damaged ({first_line(error)}); download it again.") from error
+        digests = {
+            hashlib.sha256(tensor[:1].float().numpy().tobytes()).digest()
+            for path in self.shards + self.companions
+            for tensor in read_weights(path).values()
+            if tensor.ndim
+        }
         return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+
+def read_weights(path: Path) -> Weights:
+    """Mapped into memory, not read. Of torch's own format, only tensors are accepted: no code in it runs."""
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
+        raise HimeError(f"{path} is damaged, or holds more than tensors ({first_line(error)})") from error
+    return {name: value.detach() for name, value in stored.get("model", stored).items() if torch.is_tensor(value)}
+
+
+def write_weights(weights: Weights, path: Path) -> None:
+    if path.suffix == ".safetensors":
+        save_file(weights, path, {"format": "pt"})
+    else:
+        torch.save(weights, path)
 
 
 def find_checkpoint(model: PathLike) -> Checkpoint:
@@ -49,26 +84,28 @@ def find_checkpoint(model: PathLike) -> Checkpoint:
         folder = Path(name).expanduser().resolve()
         checkpoint = Checkpoint(str(folder), folder, None)
     else:
-        folder = _download(name)
-        checkpoint = Checkpoint(name, folder, folder.name)
+        for pattern in _SHARDS:
+            folder = _download(name, [*_SMALL_FILES, pattern])
+            if (checkpoint := Checkpoint(name, folder, folder.name)).shards:
+                break
     if not (folder / "config.json").is_file() or not checkpoint.shards:
-        raise HimeError(f"{name} is not a transformers checkpoint: it needs config.json and weights as safetensors.")
+        raise HimeError(f"{name} is not a transformers checkpoint: it needs config.json and the weights.")
     return checkpoint
 
 
-def _download(name: str) -> Path:
+def _download(name: str, patterns: list[str]) -> Path:
     announce(f"Fetching {name}")
     try:
         return Path(
-            huggingface_hub.snapshot_download(
-                name, allow_patterns=_WANTED, ignore_patterns=["*/*", "consolidated*"], tqdm_class=Bar
-            )
+            huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar)
         )
     except HFValidationError:
         raise HimeError(f"{name} is neither a folder nor a Hub name.") from None
     except GatedRepoError:
         raise HimeError(f"{name} is gated: accept its terms on the Hub, then run `hf auth login`.") from None
     except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise
         raise HimeError(
             f"{name} is not a folder and could not be downloaded; check the name and the network ({first_line(error)})"
         ) from error

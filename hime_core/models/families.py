@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from hime_core.errors import HimeError
+
 _UNTILED = {"do_image_splitting": False}
 # Dynamic resolution would give a phone photo thousands of tokens; these allow 576, as LLaVA-1.5 has.
 _QWEN2_CAP = {"size": {"shortest_edge": 4 * 28 * 28, "longest_edge": 576 * 28 * 28}}
@@ -18,9 +20,16 @@ _IMAGE_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def image_settings(model_type: str) -> dict[str, Any]:
+def family(model: Any) -> str:
+    return getattr(model, "family", model.config.model_type)
+
+
+def image_settings(family: str, tiled: bool) -> dict[str, Any]:
     """Where we depart from the image processor's own defaults."""
-    return dict(_IMAGE_SETTINGS.get(model_type, {}))
+    settings = _IMAGE_SETTINGS.get(family, {})
+    if tiled and settings != _UNTILED:
+        raise HimeError(f"Only SmolVLM can be tiled, and this model is a {family}.")
+    return {"do_image_splitting": True} if tiled else dict(settings)
 
 
 def positions(model: Any, inputs: dict[str, Any]) -> torch.Tensor:

@@ -1,17 +1,25 @@
 """Choosing the device, the dtype and how much to put in a batch."""
 
+import os
+
 import psutil
 import torch
+
+from hime_core.errors import HimeError
 
 
 def best_device() -> torch.device:
     if torch.cuda.is_available():
-        return torch.device("cuda")
+        return torch.device("cuda", torch.cuda.current_device())
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
     """bf16 where the hardware computes in it. Emulated, it is slower than the dtype chosen here."""
+    if name := os.environ.get("HIME_DTYPE"):
+        if name not in ("float32", "bfloat16", "float16"):
+            raise HimeError(f"HIME_DTYPE must be float32, bfloat16 or float16, not {name!r}.")
+        return getattr(torch, name)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if device.type == "mps":

@@ -1,4 +1,4 @@
-"""Loading a vision-language model that transformers supports natively."""
+"""Loading a vision-language model: one that transformers supports natively, or one of our ports."""
 
 import inspect
 from typing import Any
@@ -9,16 +9,21 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndByte
 from hime_core import defaults
 from hime_core.errors import HimeError, first_line
 from hime_core.files import PathLike
-from hime_core.models.checkpoint import find_checkpoint
-from hime_core.models.hardware import best_device, fast_dtype
+from hime_core.models.checkpoint import Checkpoint, find_checkpoint
+from hime_core.models.hardware import best_device, fast_dtype, free_bytes
+from hime_core.models.known import KNOWN_MODELS
+from hime_core.models.ports import find_port
 from hime_core.models.vlm import VLM
 from hime_core.progress import announce
+
+_QUANTISED_BYTES = {"nf4": 0.6, "int8": 1.05}  # a parameter, with the scales and the embeddings
 
 
 def load(
     model: PathLike = defaults.MODEL,
     *,
     quantize: str | None = None,
+    tiled: bool = False,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
 ) -> VLM:
@@ -26,19 +31,37 @@ def load(
     device = torch.device(device) if device else best_device()
     dtype = dtype or fast_dtype(device)
     options = {"quantization_config": _quantization(quantize, dtype)} if quantize else {}
+    bytes_each = _QUANTISED_BYTES[quantize] if quantize else dtype.itemsize
+    if known := KNOWN_MODELS.get(str(model)):  # before a download of many gigabytes
+        _require_room(model, known.billions * 1e9 * bytes_each, device, quantize)
     checkpoint = find_checkpoint(model)
-    _ = checkpoint.fingerprint  # reads every shard's header, so a damaged file is named here
+    _require_room(model, sum(tensor.numel() for tensor in checkpoint.weights().values()) * bytes_each, device, quantize)
     announce(f"Loading {checkpoint.name}")
-    try:
-        loaded = AutoModelForImageTextToText.from_pretrained(
-            checkpoint.folder, dtype=dtype, device_map=device, trust_remote_code=False, **options
-        )
-        processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    except (ValueError, OSError) as error:
-        raise HimeError(f"{model} does not load as a vision-language model: {first_line(error)}") from error
+    loaded, processor = _open(checkpoint, dtype=dtype, device_map=device, output_loading_info=True, **options)
     if reason := _unsupported(loaded, processor):
         raise HimeError(f"{model} ({loaded.config.model_type}) is not supported: {reason}.")
-    return VLM(loaded, processor, checkpoint, quantize)
+    return VLM(loaded, processor, checkpoint, quantize, tiled)
+
+
+def _open(checkpoint: Checkpoint, **options: Any) -> tuple[Any, Any]:
+    folder = checkpoint.folder
+    try:
+        if port := find_port(checkpoint):
+            (model, report), processor = port.open(checkpoint, **options)
+        else:
+            model, report = AutoModelForImageTextToText.from_pretrained(folder, trust_remote_code=False, **options)
+            processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    except (ValueError, OSError, KeyError) as error:
+        raise HimeError(f"{checkpoint.name} does not load as a vision-language model: {first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
+        raise HimeError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    return model, processor
+
+
+def _require_room(model: PathLike, needed: float, device: torch.device, quantize: str | None) -> None:
+    if needed > (free := free_bytes(device)):
+        remedy = "choose a smaller model" if quantize == "nf4" else "try --quantize nf4, or a smaller model"
+        raise HimeError(f"{model} needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free; {remedy}.")
 
 
 def _quantization(name: str, dtype: torch.dtype) -> BitsAndBytesConfig:

@@ -1,9 +1,11 @@
 """A loaded vision-language model, and captioning with it."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, overload
 
 import torch
@@ -13,12 +15,15 @@ from hime_core import defaults
 from hime_core.data.images import ImageLike, load_image
 from hime_core.editing.edit import Edit, applied
 from hime_core.editing.provenance import ModelIdentity
-from hime_core.errors import HimeError
+from hime_core.errors import HimeError, is_out_of_memory
 from hime_core.models import families
+from hime_core.models.attention import attending, decoding_attention
 from hime_core.models.checkpoint import Checkpoint
+from hime_core.models.drafting import drafted_greedy
 from hime_core.models.hardware import free_bytes
 from hime_core.models.inputs import Encoder, Query
 from hime_core.models.kv import reserved_cache
+from hime_core.models.packing import PackedLayers
 from hime_core.models.sharing import shared_inputs
 from hime_core.progress import batches
 
@@ -37,7 +42,9 @@ class _Watcher(StoppingCriteria):
 class VLM:
     """A model with its processor. Threads may share one: they take turns, and none sees another's edit."""
 
-    def __init__(self, model: Any, processor: Any, checkpoint: Checkpoint, quantize: str | None = None) -> None:
+    def __init__(
+        self, model: Any, processor: Any, checkpoint: Checkpoint, quantize: str | None = None, tiled: bool = False
+    ) -> None:
         self.model = model.eval().requires_grad_(False)
         self.processor, self.tokenizer = processor, processor.tokenizer
         self.checkpoint, self.quantize = checkpoint, quantize
@@ -48,13 +55,14 @@ class VLM:
             name=checkpoint.name,
             revision=checkpoint.revision,
             fingerprint=checkpoint.fingerprint,
-            image_settings=families.image_settings(model.config.model_type),
+            family=families.family(model),
+            image_settings=families.image_settings(families.family(model), tiled),
             depth=len(self.layers),
             width=self.decoder.config.hidden_size,
         )
         key = f"{checkpoint.fingerprint}/{self.precision}"
         self.encoder = Encoder(model, processor, self.identity.image_settings, key)
-        self._lock = threading.RLock()
+        self._lock, self._packed = threading.RLock(), PackedLayers(model)
 
     @property
     def device(self) -> torch.device:
@@ -105,7 +113,7 @@ class VLM:
     def encode(self, image: ImageLike, prompt: str = defaults.PROMPT, *, persist: bool = False) -> Query:
         """Run the vision tower, or take its output from the cache. With `persist`, the cache is also on disk."""
         picture = load_image(image)
-        with self._lock:
+        with self._lock, self._packed.in_use():
             return self.encoder.encode(picture, prompt, persist)
 
     def answer(self, queries: Sequence[Query], edit: Edit | None, max_new_tokens: int, num_beams: int = 1) -> list[str]:
@@ -115,8 +123,8 @@ class VLM:
         while len(texts) < len(queries):
             try:
                 texts += self.generate(queries[len(texts) : len(texts) + rows], [edit], max_new_tokens, num_beams)
-            except torch.OutOfMemoryError:
-                if rows == 1:
+            except (RuntimeError, MemoryError) as error:
+                if rows == 1 or not is_out_of_memory(error):
                     raise
                 rows //= 2
         return texts
@@ -128,10 +136,15 @@ class VLM:
         max_new_tokens: int = defaults.NEW_TOKENS,
         num_beams: int = 1,
         on_text: Callable[[list[str]], None] | None = None,
+        drafts: Sequence[str] = (),
     ) -> list[str]:
-        """Decode one batch, under one edit or one for each row. `on_text` sees the texts grow, and may raise."""
+        """Decode one batch, under one edit or one for each row.
+
+        `on_text` sees the texts grow, and may raise. A lone greedy row is faster where it repeats one of `drafts`.
+        """
         check_decoding(max_new_tokens, num_beams)
-        with self.editing(edits), torch.no_grad():
+        config = self.decoder.config
+        with self.editing(edits), attending(config, decoding_attention(config)), torch.no_grad():
             alike = len(edits) == 1 and num_beams == 1
             inputs = (alike and shared_inputs(self.model, self.encoder, queries, max_new_tokens)) or {
                 **self.encoder.collate(queries),
@@ -146,9 +159,13 @@ class VLM:
                 if on_text:  # under beam search, each row's best candidate so far
                     on_text(texts(ids[:: len(ids) // len(queries)]))
 
+            drafted = None
+            if drafts and alike and len(queries) == 1 and not any(inputs["cache"].is_sliding):
+                drafted = partial(drafted_greedy, [self.answer_ids(draft) for draft in drafts], inputs)
             return texts(
                 self.model.generate(
                     **inputs,
+                    custom_generate=drafted,
                     max_new_tokens=max_new_tokens,
                     num_beams=num_beams,
                     do_sample=False,
@@ -162,12 +179,19 @@ class VLM:
         for edit in edits:
             if edit is not None:
                 edit.model.require_same(self.identity)
-        with self._lock, applied(self.layers, edits):
+        with self._lock, self._packed.in_use(), applied(self.layers, edits):
             yield
 
     def answer_ids(self, text: str) -> list[int]:
         """The tokens of `text` as the start of the model's reply."""
         return self.tokenizer(self._reply_lead + text, add_special_tokens=False, split_special_tokens=True).input_ids
+
+    def save_processor(self, folder: Path) -> None:
+        """With the image settings in use as its defaults."""
+        processor = copy.deepcopy(self.processor)
+        images = processor.image_processor
+        processor.image_processor = images.from_dict(images.to_dict() | self.identity.image_settings)
+        processor.save_pretrained(folder)
 
     def rows_that_fit(self, tokens: int, copies: int = 1) -> int:
         """How many sequences to batch, if each holds `copies` times the memory that decoding it takes."""

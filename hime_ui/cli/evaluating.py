@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 import hime_core as hime
-from hime_core import defaults
+from hime_core import defaults, ranks
 from hime_core.errors import HimeError
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.catalogue import open_benchmark
@@ -32,6 +32,7 @@ def evaluate(
     limit: o.Limit = None,
     model: o.Model = defaults.MODEL,
     quantize: o.Quantize = None,
+    tiled: o.Tiled = False,
     profile: o.ProfilePath = None,
     method: o.MethodName = None,
     k: o.K = None,
@@ -47,7 +48,7 @@ def evaluate(
     ] = None,
     prompt: o.Prompt = defaults.PROMPT,
     max_new_tokens: Tokens = None,
-    beams: o.Beams = 1,
+    beams: o.Beams = None,
     batch_size: BatchSize = defaults.BATCH_SIZE,
     synonyms: o.Synonyms = None,
     sampling: Annotated[Sampling, Option(help="How pope picks absent objects from a dataset.")] = "adversarial",
@@ -66,9 +67,10 @@ def evaluate(
         opened = LlavaBench(data, Judge(judge_url, judge_model, out / "verdicts.jsonl"), images).first(limit)
     else:
         opened = open_benchmark(benchmark, data, images, limit, synonyms=synonyms, prompt=prompt, sampling=sampling)
-    vlm, fitted = o.open_model(model, quantize, profile)
+    vlm, fitted = o.open_model(model, quantize, tiled, profile)
     edits = [fitted.edit(**chosen)] if chosen or not edit else []
     edits += [o.parse_edit(fitted, text) for text in edit or ()]
+    beams = o.beams_for(vlm, beams, paper)
     _run(
         vlm, fitted, opened, out, edits, as_json, max_new_tokens=max_new_tokens, num_beams=beams, batch_size=batch_size
     )
@@ -81,6 +83,7 @@ def sweep(
     limit: o.Limit = None,
     model: o.Model = defaults.MODEL,
     quantize: o.Quantize = None,
+    tiled: o.Tiled = False,
     profile: o.ProfilePath = None,
     method: Annotated[o.Method, Option(help="The method to sweep, around its published setting.")] = "hime",
     k: Annotated[list[int] | None, Option("--k", help="Repeatable; by default 2, 5, 10 and 32.")] = None,
@@ -92,7 +95,7 @@ def sweep(
     sink: o.Sinks = None,
     prompt: o.Prompt = defaults.PROMPT,
     max_new_tokens: Tokens = None,
-    beams: o.Beams = 1,
+    beams: o.Beams = None,
     batch_size: BatchSize = defaults.BATCH_SIZE,
     synonyms: o.Synonyms = None,
     as_json: o.Json = False,
@@ -101,9 +104,10 @@ def sweep(
     chair = open_benchmark("chair", data, images, limit, synonyms=synonyms, prompt=prompt)
     from hime_core.evaluation.sweep import sweep_edits
 
-    vlm, fitted = o.open_model(model, quantize, profile)
+    vlm, fitted = o.open_model(model, quantize, tiled, profile)
     fixed = {"strength": strength, "weighting": weighting, "pairs": pairs, "target": target, "sink": sink}
     edits = sweep_edits(fitted, method, k or (), layers or (), **fixed)
+    beams = o.beams_for(vlm, beams, paper=False)
     _run(vlm, fitted, chair, out, edits, as_json, max_new_tokens=max_new_tokens, num_beams=beams, batch_size=batch_size)
 
 
@@ -119,5 +123,6 @@ def _run(
     from hime_ui.report import write_run_report
 
     results = hime.evaluate(vlm, profile, benchmark, out, edits, **decoding)
-    print(f"Report: {write_run_report(results, out)}", file=sys.stderr)
+    if ranks.is_first():
+        print(f"Report: {write_run_report(results, out)}", file=sys.stderr)
     print_results(results, as_json)

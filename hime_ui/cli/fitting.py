@@ -7,12 +7,12 @@ from typing import Annotated
 from typer import Option
 
 import hime_core as hime
-from hime_core import defaults
+from hime_core import defaults, ranks
 from hime_core.errors import HimeError
 from hime_core.objects.official import read_vocabulary
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_json
-from hime_ui.wording import outcome
+from hime_ui.wording import left_out, outcome
 
 
 def fit(
@@ -22,6 +22,7 @@ def fit(
     limit: o.Limit = None,
     model: o.Model = defaults.MODEL,
     quantize: o.Quantize = None,
+    tiled: o.Tiled = False,
     detector: o.DetectorName = defaults.DETECTOR,
     prompt: o.Prompt = defaults.PROMPT,
     pairs: Annotated[list[str] | None, Option(help="given, swap, add or own; repeat it for several.")] = None,
@@ -37,7 +38,7 @@ def fit(
     _check_profile_path(out)
     from hime_core.calibration import with_labels
 
-    vlm = hime.load(model, quantize=quantize)
+    vlm = hime.load(model, quantize=quantize, tiled=tiled)
     if any(sample.truthful is None for sample in samples) or set(pairs or ()) - {"given"}:
         samples = with_labels(samples, partial(hime.Detector, detector))
     profile = hime.fit(
@@ -50,15 +51,14 @@ def fit(
         vocabulary=vocabulary,
         seed=seed,
     )
-    profile.save(out)
+    ranks.on_first(partial(profile.save, out))
+    photos, unreadable = len(profile.provenance.photos), profile.provenance.unreadable
     if as_json:
-        print_json(
-            {"profile": str(out), "photos": len(samples), "methods": profile.methods, "his": profile.his.tolist()}
-        )
+        about = {"profile": str(out), "photos": photos, "unreadable": unreadable}
+        print_json(about | {"methods": profile.methods, "his": profile.his.tolist()})
     else:
-        print(
-            f"Wrote {out}: {', '.join(profile.methods)}, from {len(samples)} photos. `hime tune` chooses the settings."
-        )
+        print(f"Wrote {out}: {', '.join(profile.methods)}, from {photos} photos.{left_out(unreadable)}")
+        print("`hime tune` chooses the settings.")
 
 
 def tune(
@@ -68,6 +68,7 @@ def tune(
     limit: o.Limit = None,
     model: o.Model = defaults.MODEL,
     quantize: o.Quantize = None,
+    tiled: o.Tiled = False,
     profile: Annotated[Path | None, Option(help="Tune this profile on all of DATA, and fit nothing.")] = None,
     detector: o.DetectorName = defaults.DETECTOR,
     method: o.MethodName = None,
@@ -84,7 +85,7 @@ def tune(
     _check_profile_path(out)
     start = hime.Profile.load(profile) if profile else None
     tuned = hime.calibrate(
-        hime.load(model, quantize=quantize),
+        hime.load(model, quantize=quantize, tiled=tiled),
         samples,
         work or out.with_name(f"{out.name}.work"),
         method,
@@ -94,12 +95,12 @@ def tune(
         screen_photos=screen_photos,
         finalists=finalists,
     )
-    tuned.save(out)
+    ranks.on_first(partial(tuned.save, out))
     best = tuned.provenance.tuned[method or tuned.methods[0]]
     if as_json:
         print_json({"profile": str(out), **best.model_dump()})
     else:
-        print(f"Wrote {out}.\n{outcome(best)}")
+        print(f"Wrote {out}.\n{outcome(best)}{left_out(tuned.provenance.unreadable)}")
 
 
 def label(
@@ -113,9 +114,12 @@ def label(
     if out.exists():
         raise HimeError(f"{out} exists; name a new file.")
     from hime_core.calibration import with_labels, write_dataset
+    from hime_core.data.survey import survey
 
-    write_dataset(with_labels(samples, partial(hime.Detector, detector)), out)
-    print(f"Wrote {out}: {len(samples)} photos.")
+    checked = survey(sample.image for sample in samples)
+    samples = with_labels(checked.keep(samples), partial(hime.Detector, detector))
+    ranks.on_first(partial(write_dataset, samples, out))
+    print(f"Wrote {out}: {len(samples)} photos.{left_out(checked.problems)}")
 
 
 def _check_profile_path(out: Path) -> None:

@@ -1,13 +1,16 @@
 """The `hime` command's table of contents, and its one way of failing."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 import typer
 
-from hime_core.errors import HimeError, first_line
-from hime_ui.cli import evaluating, fitting, scoring, using
+from hime_core import ranks
+from hime_core.errors import explained
+from hime_ui.cli import evaluating, fitting, scoring, serving, using
 
 cli = typer.Typer(
     help="See, measure and ship weight edits that cut object hallucination in vision-language models.",
@@ -16,7 +19,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-cli.command()(using.app)
+cli.command()(serving.app)
 cli.command()(using.compare)
 cli.command()(fitting.fit)
 cli.command()(fitting.tune)
@@ -25,11 +28,15 @@ cli.command()(evaluating.evaluate)
 cli.command()(evaluating.sweep)
 cli.command()(scoring.score)
 cli.command()(using.export)
+cli.command()(serving.deploy)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        cli(arguments, prog_name="hime")
-    except (HimeError, OSError) as error:
-        sys.exit(f"Error: {first_line(error)}")
+        with ranks.together(), redirect_stdout(sys.stdout if ranks.is_first() else io.StringIO()):
+            cli(arguments, prog_name="hime")
+    except Exception as error:
+        if (line := explained(error)) is None:
+            raise
+        sys.exit(f"Error: {line}")

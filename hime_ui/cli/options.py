@@ -8,6 +8,7 @@ from typer import Argument, Option
 import hime_core as hime
 from hime_core.editing.settings import Method, PairStyle, Setting, Sink, Target, Weighting
 from hime_core.errors import HimeError
+from hime_core.models.known import preset
 
 if TYPE_CHECKING:
     from hime_core import VLM, Edit, Profile, Sample
@@ -19,6 +20,7 @@ Limit = Annotated[int | None, Option(min=1, help="Use only the first so many pho
 
 Model = Annotated[str, Option(help="A Hub name or a folder.")]
 Quantize = Annotated[Literal["nf4", "int8"] | None, Option(help="Load the model quantised.")]
+Tiled = Annotated[bool, Option("--tiled", help="Show SmolVLM each photo in tiles; this needs a profile of its own.")]
 ProfilePath = Annotated[Path | None, Option("--profile", help="By default, the one shipped for the model.")]
 DetectorName = Annotated[str, Option("--detector", help="The object detector for photos without labels.")]
 
@@ -33,7 +35,9 @@ Sinks = Annotated[Sink | None, Option("--sink", help="Whether hime pools over th
 Paper = Annotated[bool, Option("--paper", help="Start from the published setting, not the tuned one.")]
 
 Prompt = Annotated[str, Option(help="What to ask about each photo.")]
-Beams = Annotated[int, Option("--beams", "--num-beams", help="1 is greedy decoding.")]
+Beams = Annotated[
+    int | None, Option("--beams", "--num-beams", help="By default 1, greedy; with --paper, the paper's for the model.")
+]
 Synonyms = Annotated[Path | None, Option(help="Count with this CHAIR synonyms file and the official rules.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
@@ -45,12 +49,18 @@ def edit_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name in EDIT_OPTIONS if (value := arguments[name]) is not None and value is not False}
 
 
-def open_model(model: str, quantize: str | None, profile: Path | None) -> tuple["VLM", "Profile"]:
+def open_model(model: str, quantize: str | None, tiled: bool, profile: Path | None) -> tuple["VLM", "Profile"]:
     loaded = hime.Profile.load(profile) if profile else None  # a bad path should not cost a model load
-    vlm = hime.load(model, quantize=quantize)
+    vlm = hime.load(model, quantize=quantize, tiled=tiled)
     loaded = loaded or hime.shipped_profile(vlm.identity)
     loaded.model.require_same(vlm.identity)
     return vlm, loaded
+
+
+def beams_for(vlm: "VLM", beams: int | None, paper: bool) -> int:
+    if beams is not None:
+        return beams
+    return preset(vlm.identity.family).beams if paper else 1
 
 
 def parse_edit(profile: "Profile", text: str) -> "Edit":

@@ -1,4 +1,4 @@
-"""Commands that use a finished profile: app, compare and export."""
+"""Commands that use a finished profile: compare and export."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,25 +11,13 @@ from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_caption, print_json
 
 
-def app(
-    port: Annotated[int | None, Option(min=1, max=65535, help="By default, the first free one from 7860.")] = None,
-    model: o.Model = defaults.MODEL,
-    quantize: o.Quantize = None,
-    profile: o.ProfilePath = None,
-    detector: o.DetectorName = defaults.DETECTOR,
-) -> None:
-    """Start the app, on this machine only."""
-    from hime_ui.page.server import serve
-
-    serve(model, quantize, profile, detector, port)
-
-
 def compare(
     images: Annotated[list[Path], Argument(help="One or more photos.")],
     objects: Annotated[str | None, Option(help="What the photos really show, separated by commas.")] = None,
     truth: Annotated[Path | None, Option(help="A dataset whose labels overrule the detector.")] = None,
     model: o.Model = defaults.MODEL,
     quantize: o.Quantize = None,
+    tiled: o.Tiled = False,
     profile: o.ProfilePath = None,
     detector: o.DetectorName = defaults.DETECTOR,
     method: o.MethodName = None,
@@ -43,7 +31,7 @@ def compare(
     paper: o.Paper = False,
     prompt: o.Prompt = defaults.PROMPT,
     max_new_tokens: int = defaults.NEW_TOKENS,
-    beams: o.Beams = 1,
+    beams: o.Beams = None,
     as_json: o.Json = False,
 ) -> None:
     """Caption photos before and after the edit, marking each object present, hallucinated or unsure."""
@@ -60,8 +48,8 @@ def compare(
     if objects is not None:
         named = labels(filter(str.strip, objects.split(",")), coco_vocabulary(), "--objects")
         judges = {image.resolve(): by_labels(named) for image in images}
-    vlm, fitted = o.open_model(model, quantize, profile)
-    edit = fitted.edit(**chosen)
+    vlm, fitted = o.open_model(model, quantize, tiled, profile)
+    edit, beams = fitted.edit(**chosen), o.beams_for(vlm, beams, paper)
     if unlabelled := [image.resolve() for image in images if image.resolve() not in judges]:
         finder = hime.Detector(detector)
         judges |= {image: finder.detect(image).verdict for image in Bar(unlabelled, desc="Detecting")}
@@ -70,12 +58,7 @@ def compare(
         for image in Bar(images, desc="Captioning")
     ]
     if as_json:
-        print_json(
-            [
-                {"image": str(image), "original": pair.original.model_dump(), "edited": pair.edited.model_dump()}
-                for image, pair in zip(images, comparisons, strict=True)
-            ]
-        )
+        print_json([{"image": str(image), **pair.document()} for image, pair in zip(images, comparisons, strict=True)])
         return
     print(f"Edit: {edit.setting.label}\n✓ present, ✗ hallucinated, ? unsure. Only COCO's 80 categories are checked.")
     for image, pair in zip(images, comparisons, strict=True):
@@ -89,6 +72,7 @@ def export(
     format: Annotated[Literal["lora", "merged"], Option(help="A PEFT adapter, or a whole checkpoint.")] = "lora",
     model: o.Model = defaults.MODEL,
     quantize: o.Quantize = None,
+    tiled: o.Tiled = False,
     profile: o.ProfilePath = None,
     method: o.MethodName = None,
     k: o.K = None,
@@ -103,7 +87,7 @@ def export(
 ) -> None:
     """Save the edit in a form that needs none of this package."""
     chosen = o.edit_options(locals())
-    vlm, fitted = o.open_model(model, quantize, profile)
+    vlm, fitted = o.open_model(model, quantize, tiled, profile)
     edit = fitted.edit(**chosen)
     hime.export(vlm, edit, out, format)
     if as_json:

@@ -8,11 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextvars import copy_context
 from typing import Any, Generic, TypeVar
 
-import torch
-
-from hime_core.errors import HimeError, first_line
+from hime_core.errors import HimeError, explained
 from hime_core.progress import listening
 
 T = TypeVar("T")
@@ -26,20 +25,21 @@ class Stopped(BaseException):
 
 
 class Job(Generic[T]):
-    """Runs `work(job)`. Iterate to follow it, then take `result()`."""
+    """Runs `work`. Iterate to follow it, then take `result()`."""
 
-    def __init__(self, work: Callable[["Job[T]"], T], wanted: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, work: Callable[[], T], wanted: Callable[[], bool] = lambda: True) -> None:
         self.partial: Any = None
-        self._message, self._wanted, self._closed = "Starting", wanted, False
+        self.message, self._wanted, self._closed = "Starting", wanted, False
         self._started = self._watched = time.monotonic()
         self._future: Future[T] = Future()
-        threading.Thread(target=self._run, args=(work,), daemon=True).start()
+        # The context tells ZeroGPU whose quota to use.
+        threading.Thread(target=copy_context().run, args=(self._run, work), daemon=True).start()
 
-    def report(self, message: str, partial: Any = None) -> None:
-        """Called by the work, whose thread it stops if the result is no longer wanted."""
+    def _report(self, message: str, partial: Any) -> None:
+        """Hears the work, whose thread it stops if the result is no longer wanted."""
         if self._closed or not self._wanted() or time.monotonic() - self._watched > _ABANDONED_SECONDS:
             raise Stopped
-        self._message = message
+        self.message = message
         if partial is not None:
             self.partial = partial
 
@@ -48,7 +48,7 @@ class Job(Generic[T]):
         try:
             while not wait([self._future], _REFRESH_SECONDS).done:
                 self._watched = time.monotonic()
-                yield f"{self._message} ({self._watched - self._started:.0f} s)"
+                yield f"{self.message} ({self._watched - self._started:.0f} s)"
         finally:
             self._closed = True
 
@@ -58,14 +58,14 @@ class Job(Generic[T]):
             return self._future.result()
         except Stopped:
             raise HimeError("Stopped.") from None
-        except (torch.OutOfMemoryError, MemoryError):
-            raise HimeError("The machine ran out of memory; try fewer tokens or beams, or a quantised model.") from None
-        except OSError as error:
-            raise HimeError(first_line(error)) from error
+        except Exception as error:
+            if (line := explained(error)) is None:
+                raise
+            raise HimeError(line) from error
 
-    def _run(self, work: Callable[["Job[T]"], T]) -> None:
+    def _run(self, work: Callable[[], T]) -> None:
         try:
-            with listening(self.report):
-                self._future.set_result(work(self))
+            with listening(self._report):
+                self._future.set_result(work())
         except BaseException as error:
             self._future.set_exception(error)

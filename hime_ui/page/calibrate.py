@@ -9,7 +9,6 @@ from typing import Any
 
 import gradio as gr
 
-from hime_core.calibration import calibrate
 from hime_core.data.datasets import Sample, read_dataset
 from hime_core.data.images import SUFFIXES
 from hime_core.editing.profile import Profile
@@ -18,7 +17,7 @@ from hime_ui.markup import parts
 from hime_ui.page.background import Job
 from hime_ui.page.events import QUIET, Values, after
 from hime_ui.page.studio import Studio, Visit
-from hime_ui.wording import outcome
+from hime_ui.wording import left_out, outcome
 
 SHARED_PHOTO_LIMIT = 40  # where visitors share the machine
 _DATASETS = (".json", ".jsonl")
@@ -66,13 +65,14 @@ class CalibrateTab:
 
     def _calibrate(self, visit: Visit, model: str, files: list[str] | None, method: Any) -> Iterator[Values]:
         home = Path(visit.scratch.name)
+        path = home / f"{Path(model).name}.safetensors"
 
-        def work(job: Job[Profile]) -> Profile:
+        def work() -> Profile:
+            self._studio.require_listed(model)
             with tempfile.TemporaryDirectory(dir=home) as folder:
                 samples = self._gather([Path(file) for file in files or ()], Path(folder))
-                return calibrate(
-                    self._studio.vlm(model), samples, Path(folder) / ".work", method, detector=self._studio.detector
-                )
+                self._studio.shelf.calibrate(model, samples, method, Path(folder) / ".work", path)
+            return Profile.load(path)
 
         visit.cancelled.discard("calibrate")
         job = Job(work, wanted=lambda: "calibrate" not in visit.cancelled)
@@ -80,7 +80,6 @@ class CalibrateTab:
             yield {self._status: parts.note(status)}
         try:
             profile = job.result()
-            profile.save(path := home / f"{Path(model).name}.safetensors")
         except HimeError as error:
             yield {self._status: parts.note(error, "error")}
             return
@@ -88,6 +87,7 @@ class CalibrateTab:
         yield {
             self._status: parts.note(
                 f"{outcome(profile.provenance.tuned[method])} The Compare tab now uses this profile."
+                + left_out(profile.provenance.unreadable)
             ),
             self._download: gr.update(value=str(path), visible=True),
         }
@@ -98,21 +98,22 @@ class CalibrateTab:
         photos = [file for file in files if file not in datasets]
         if not photos or len(datasets) > 1:
             raise HimeError("Upload photos, and at most one dataset file.")
-        if not self._studio.local and len(photos) > SHARED_PHOTO_LIMIT:
-            raise HimeError(
-                f"This shared app takes at most {SHARED_PHOTO_LIMIT} photos; run it on your own machine for more."
-            )
         for photo in photos:
             if (folder / photo.name).exists():
                 raise HimeError(f"Two photos are both called {photo.name}; rename one.")
             shutil.copyfile(photo, folder / photo.name)
         samples = read_dataset(datasets[0], folder, by_name=True) if datasets else read_dataset(folder)
+        if not self._studio.local and len(samples) > SHARED_PHOTO_LIMIT:
+            raise HimeError(
+                f"This shared app takes at most {SHARED_PHOTO_LIMIT} photos; run it on your own machine for more."
+            )
         return [replace(sample, private=True) for sample in samples]
 
     def _adopt(self, visit: Visit, model: str, path: str) -> Iterator[str]:
-        def work(job: Job[Profile]) -> Profile:
+        def work() -> Profile:
+            self._studio.require_listed(model)
             profile = Profile.load(path)
-            profile.model.require_same(self._studio.vlm(model).identity)
+            profile.model.require_same(self._studio.shelf.vlm(model).identity)
             return profile
 
         job = Job(work)

@@ -1,17 +1,13 @@
 """The Compare tab: one photo, captioned before and after the edit."""
 
-import shutil
 from collections.abc import Iterator
-from html import escape
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from hime_core import defaults
-from hime_core.comparison import CaptionMemo, Comparison
+from hime_core.comparison import Comparison, Decoding
 from hime_core.data.images import load_image
-from hime_core.editing.export import export
 from hime_core.errors import HimeError
 from hime_core.files import ASSETS
 from hime_core.objects.vocabulary import coco_vocabulary
@@ -21,8 +17,10 @@ from hime_ui.page.background import Job
 from hime_ui.page.boxes import with_boxes
 from hime_ui.page.controls import Controls, describe
 from hime_ui.page.events import LATEST, QUIET, Values, after
+from hime_ui.page.exporting import ExportPanel
+from hime_ui.page.ladder import Ladder
 from hime_ui.page.photo_input import PhotoInput
-from hime_ui.page.studio import Photo, Request, Studio, Visit
+from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Photo, Request, Studio, Visit
 
 EXAMPLES = ["coffee", "photographer", "astronaut", "cat", "rocket", "clock"]
 
@@ -47,7 +45,7 @@ class CompareTab:
             with gr.Column(scale=7, elem_id="captions"):
                 with gr.Row(equal_height=True):
                     self._original, self._edited = (
-                        gr.HTML(label=name, show_label=True, container=True, padding=True, elem_id=name.lower())
+                        gr.HTML(label=name, show_label=True, container=True, elem_id=name.lower())
                         for name in ("Original", "Edited")
                     )
                 self._status = gr.HTML(elem_id="status")
@@ -55,6 +53,9 @@ class CompareTab:
         with gr.Row():
             with gr.Column(elem_id="controls"):
                 self.controls = Controls()
+                with gr.Row():
+                    self._paper = gr.Button("Use the paper's setting", size="sm")
+                    self._tuned = gr.Button("Use the best measured setting", size="sm")
             self._chart = gr.Plot(show_label=False, elem_id="his-chart")
         with gr.Row():
             with gr.Column():
@@ -66,20 +67,22 @@ class CompareTab:
                 )
                 self._absent = _object_list("Not in the photo", "Settle an unsure object, or have another word marked.")
             self._boxes = gr.Image(
-                label="What the detector sees", interactive=False, height=310, format="jpeg", elem_id="boxes"
+                label="What the detector sees",
+                interactive=False,
+                height=310,
+                format="jpeg",
+                buttons=["fullscreen"],
+                elem_id="boxes",
             )
+        Ladder(studio, visit, self.photo)
         with gr.Accordion("More settings", open=False):
             self.controls.add_rare()
             with gr.Row():
                 self._tokens = gr.Slider(
-                    1, 512, defaults.NEW_TOKENS, step=1, label="Token limit", info="The paper uses 64"
+                    1, APP_TOKENS, defaults.NEW_TOKENS, step=1, label="Token limit", info="The paper uses 64"
                 )
-                self._beams = gr.Slider(1, 4, 1, step=1, label="Beams", info="1 is greedy decoding")
-        with gr.Row():
-            self._paper = gr.Button("Use the paper's setting")
-            self._tuned = gr.Button("Use the best measured setting")
-            self._export = gr.Button("Export this edit as a LoRA adapter")
-        self._adapter = gr.File(label="Adapter", visible=False, elem_id="adapter")
+                self._beams = gr.Slider(1, APP_BEAMS, 1, step=1, label="Beams", info="1 is greedy decoding")
+        ExportPanel(studio, visit)
 
     def connect(self, page: gr.Blocks, profile_changed: list[Any], tab_opened: Any) -> Any:
         """Wire the tab, and return the event that follows every change of the request."""
@@ -105,7 +108,6 @@ class CompareTab:
         recorded.then(self._caption, self._visit, [*marks, self._boxes, self._present], **LATEST)
         lists = [self._present, self._absent]
         gr.on([box.input for box in lists], self._correct, [self._visit, *lists], marks, **LATEST)
-        self._export.click(self._save_adapter, self._visit, self._adapter, api_visibility="private")
         return recorded
 
     def _start(self, visit: Visit, model: str, method: str | None = None, paper: bool = False) -> Values:
@@ -128,14 +130,14 @@ class CompareTab:
         except HimeError as error:
             visit.request = None
             return update | {self._status: parts.note(error, "error"), self._edited: ""}
-        decoding = values[self._prompt], values[self._tokens], values[self._beams]
-        request = Request(model, profile, setting, visit.photo, *decoding)
+        decoding = Decoding(values[self._prompt], values[self._tokens], values[self._beams])
+        request = Request(model, profile, setting, visit.photo, decoding)
         if request != visit.request:
             visit.request = request
         if not visit.photo:
             update[self._status] = parts.note("Upload or paste a photo, or pick an example.")
         effect = parts.note(describe(profile, setting))
-        return update | {self._chart: his_chart(profile, setting, 290), self.controls.effect: effect}
+        return update | {self._chart: his_chart(profile, setting, 330), self.controls.effect: effect}
 
     def _caption(self, visit: Visit) -> Iterator[Values]:
         """Serve the latest request, starting over whenever it changes."""
@@ -149,7 +151,10 @@ class CompareTab:
             yield gr.skip()
 
     def _serve(self, visit: Visit, request: Request, photo: Photo) -> Iterator[Values]:
-        job = Job(lambda job: self._work(job, request, photo), wanted=lambda: visit.request is request)
+        job = Job(
+            lambda: photo.describe(self._studio.shelf, request, [None, request.edit()]),
+            wanted=lambda: visit.request is request,
+        )
         photo.shown = None
         for status in job:
             yield self._marks(photo, job.partial, status) if job.partial else {self._status: parts.note(status)}
@@ -167,17 +172,6 @@ class CompareTab:
         yield update
         photo.boxes_shown = visit.request is request or photo.boxes_shown
 
-    def _work(self, job: Job[list[str]], request: Request, photo: Photo) -> list[str]:
-        vlm, edit = self._studio.vlm(request.model), request.profile.edit(**dict(request.setting))
-        decoding = request.prompt, request.max_new_tokens, request.num_beams
-        memo = photo.memos.setdefault((request.model, *decoding), CaptionMemo(photo.picture, *decoding))
-        texts = memo.captions(vlm, [None, edit], lambda texts: job.report("Captioning", texts))
-        if photo.detection is None:  # after the captions, which the visitor can read meanwhile
-            detector = self._studio.detector()
-            job.report("Looking for the objects", texts)
-            photo.detection = detector.detect(photo.picture)
-        return texts
-
     def _marks(self, photo: Photo, texts: list[str], status: str | None = None) -> Values:
         comparison = Comparison.of(texts[0], texts[1], *photo.checker())
         return {
@@ -191,17 +185,6 @@ class CompareTab:
             return gr.skip()
         photo.corrections = present or [], absent or []
         return self._marks(photo, photo.shown) if photo.shown else gr.skip()
-
-    def _save_adapter(self, visit: Visit) -> Any:
-        try:
-            request = visit.current()
-            edit = request.profile.edit(**dict(request.setting))
-            folder = Path(visit.scratch.name) / f"adapter-{edit.digest}"
-            if not folder.exists():
-                export(self._studio.vlm(request.model), edit, folder)
-        except HimeError as error:
-            raise gr.Error(escape(str(error)), print_exception=False) from None
-        return gr.update(value=shutil.make_archive(str(folder), "zip", folder), visible=True)
 
 
 def _object_list(label: str, info: str) -> gr.Dropdown:

@@ -7,11 +7,11 @@ from typing import Any
 import gradio as gr
 import plotly.graph_objects as go
 
+import hime_core as hime
 from hime_core.errors import HimeError
 from hime_core.evaluation.catalogue import open_benchmark
 from hime_core.evaluation.manifest import run_photos
 from hime_core.evaluation.results import Arm, Results, shipped_results
-from hime_core.evaluation.runner import evaluate
 from hime_ui import result_charts as charts
 from hime_ui.markup import parts, thumbnail
 from hime_ui.page.background import Job
@@ -104,19 +104,20 @@ class EvaluateTab:
         return {self._run: gr.update(choices=list(self._runs(visit, model)), value=name), self._status: ""}
 
     def _evaluate(self, visit: Visit, benchmark: str, data: str, limit: int, folder: str) -> Iterator[Values]:
-        def work(job: Job[None]) -> None:
+        def work() -> None:
             if not data.strip() or not folder.strip():
                 raise HimeError("Name both the data and a run folder.")
             request, out = visit.current(), Path(folder).expanduser()
-            opened = open_benchmark(benchmark, Path(data).expanduser(), limit=limit or None, prompt=request.prompt)
-            results = evaluate(
-                self._studio.vlm(request.model),
+            prompt, tokens, beams = request.decoding
+            opened = open_benchmark(benchmark, Path(data).expanduser(), limit=limit or None, prompt=prompt)
+            results = hime.evaluate(
+                self._studio.shelf.vlm(request.model),
                 request.profile,
                 opened,
                 out,
-                [request.profile.edit(**dict(request.setting))],
-                max_new_tokens=request.max_new_tokens if benchmark == "chair" else None,
-                num_beams=request.num_beams,
+                [request.edit()],
+                max_new_tokens=tokens if benchmark == "chair" else None,
+                num_beams=beams,
                 batch_size=_BATCH_SIZE,
             )
             write_run_report(results, out)

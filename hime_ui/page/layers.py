@@ -5,7 +5,6 @@ from typing import Any
 
 import gradio as gr
 
-from hime_core.editing.inspection import direction_words, pair_scores
 from hime_core.errors import HimeError
 from hime_ui import layer_charts as charts
 from hime_ui.markup import parts
@@ -25,7 +24,14 @@ class LayersTab:
             self._his = gr.Plot(show_label=False, elem_id="layers-his")
             self._overlay = gr.Plot(show_label=False, elem_id="overlay")
         self._layer = gr.Slider(
-            0, 256, 0, step=1, label="Layer", info="The layer shown below", buttons=[], elem_id="layer"
+            0,
+            256,
+            256,
+            step=1,
+            label="Layer",
+            info="Shown below; late layers have the clearest words",
+            buttons=[],
+            elem_id="layer",
         )
         with gr.Row():
             self._spectrum = gr.Plot(show_label=False, elem_id="spectrum")
@@ -82,13 +88,8 @@ class LayersTab:
             yield gr.skip()
             return
         subspace, layer = request.profile.subspace(request.setting), min(layer, request.profile.model.depth - 1)
-
-        def work(job: Job[Any]) -> Any:
-            vlm = self._studio.vlm(request.model)
-            request.profile.model.require_same(vlm.identity)
-            return direction_words(vlm, subspace, layer, request.setting.k)
-
-        job = Job(work)
+        directions = subspace.written[layer, : request.setting.k].clone()
+        job = Job(lambda: self._studio.shelf.name_directions(request.model, request.profile.model, directions))
         yield from map(parts.note, job)
         try:
             yield parts.directions(job.result())
@@ -100,8 +101,8 @@ class LayersTab:
             request = visit.current()
             if (photo := request.photo) is None:
                 raise HimeError("Choose a photo in the Compare tab first.")
-            vlm = self._studio.vlm
-            job = Job(lambda _: pair_scores(vlm(request.model), photo.picture, truthful, hallucinated, request.prompt))
+            arguments = request.model, photo.picture, (truthful, hallucinated), request.decoding.prompt
+            job = Job(lambda: self._studio.shelf.measure_pair(*arguments))
             for status in job:
                 yield {self._status: parts.note(status)}
             visit.pair = pair = job.result()

@@ -6,17 +6,22 @@ from contextlib import suppress
 from pathlib import Path
 
 import gradio as gr
+from spaces.config import Config  # on ZeroGPU, this must come before anything touches CUDA
 
 from hime_core import defaults
 from hime_core.errors import HimeError
 from hime_core.files import ASSETS
+from hime_core.models.known import KNOWN_MODELS
 from hime_ui.markup import TEMPLATES
 from hime_ui.page.calibrate import CalibrateTab
 from hime_ui.page.compare import CompareTab
+from hime_ui.page.endpoint import add_endpoint
 from hime_ui.page.evaluate import EvaluateTab
 from hime_ui.page.events import QUIET
 from hime_ui.page.layers import LayersTab
+from hime_ui.page.shelf import Loading, Shelf
 from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.zero_gpu import in_workers
 
 _SWEEP_SECONDS = 600
 
@@ -31,7 +36,7 @@ def build(studio: Studio) -> gr.Blocks:
                 scale=2,
             )
             model = gr.Dropdown(
-                studio.models,
+                [(((known := KNOWN_MODELS.get(name)) and known.title) or name, name) for name in studio.models],
                 value=studio.first_model,
                 allow_custom_value=studio.local,
                 label="Model",
@@ -49,6 +54,7 @@ def build(studio: Studio) -> gr.Blocks:
                 evaluate = EvaluateTab(studio, visit, model, compare.controls)
             with gr.Tab("Calibrate") as calibrate_tab:
                 calibrate = CalibrateTab(studio, visit, model)
+        add_endpoint(studio)
         opened = [tab.select for tab in (compare_tab, layers_tab, evaluate_tab, calibrate_tab)]
         recorded = compare.connect(page, calibrate.connect(), gr.on(opened, _note_tab, visit, **QUIET))
         layers.connect(recorded)
@@ -61,20 +67,25 @@ def _note_tab(visit: Visit, event: gr.SelectData) -> None:
     visit.tab = event.value
 
 
-def serve(model: str, quantize: str | None, profile: Path | None, detector: str, port: int | None) -> None:
+def serve(model: str | None, profile: Path | None, loading: Loading, port: int | None, share: bool) -> None:
     """Listen on loopback, unless the platform names another address; visitors from elsewhere are not trusted."""
     host = os.environ.get("GRADIO_SERVER_NAME", "127.0.0.1")
-    studio = Studio(model, quantize, profile, detector, local=host in ("127.0.0.1", "localhost"))
-    threading.Thread(target=_warm_up, args=(studio,), daemon=True).start()
+    local = host in ("127.0.0.1", "localhost") and not share and "SPACE_ID" not in os.environ
+    studio = Studio(Shelf(loading), model, profile, local)
+    if Config.zero_gpu:
+        studio.shelf.stock(studio.models)
+        studio.shelf = in_workers(studio.shelf)
+    else:
+        threading.Thread(target=_warm_up, args=(studio,), daemon=True).start()
     build(studio).launch(
         server_name=host,
         server_port=port,
-        share=False,
+        share=share,
         max_file_size=f"{defaults.MAX_UPLOAD_MB}mb",
         allowed_paths=[str(ASSETS / "examples")],
         theme=gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
         css_paths=[TEMPLATES / "style.css", TEMPLATES / "page.css"],
-        footer_links=["settings"],
+        footer_links=["api", "settings"],
         run_history=False,
         enable_monitoring=False,
         ssr_mode=False,
@@ -83,5 +94,5 @@ def serve(model: str, quantize: str | None, profile: Path | None, detector: str,
 
 def _warm_up(studio: Studio) -> None:
     with suppress(HimeError):  # the first request meets the same error, and shows it
-        studio.vlm(studio.first_model)
-        studio.detector()
+        studio.shelf.vlm(studio.first_model)
+        studio.shelf.detector()

@@ -1,65 +1,45 @@
 """What all visitors share, and what each one has alone."""
 
-import gc
 import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
-from hime_core.comparison import CaptionMemo
-from hime_core.editing.inspection import PairScores
+from hime_core import defaults
+from hime_core.comparison import CaptionMemo, Decoding
+from hime_core.editing.edit import Edit
+from hime_core.editing.his import PairScores
 from hime_core.editing.profile import Profile, shipped_profiles
 from hime_core.editing.settings import Setting
 from hime_core.errors import HimeError
 from hime_core.evaluation.results import Results
-from hime_core.models.loading import load
-from hime_core.models.vlm import VLM
-from hime_core.objects.detector import Detection, Detector
+from hime_core.models.known import KNOWN_MODELS
+from hime_core.objects.detection import Detection
 from hime_core.objects.verdicts import Judge, by_labels
 from hime_core.objects.vocabulary import Verdict, Vocabulary, coco_vocabulary
 from hime_core.progress import announce
+from hime_ui.page.shelf import Shelf
+
+APP_TOKENS, APP_BEAMS = 512, 4
 
 
 class Studio:
-    """Holds one model at a time. With `local` false, visitors can name no model or path of their own."""
+    """With `local` false, visitors can name no model or path of their own."""
 
-    def __init__(self, model: str, quantize: str | None, profile: Path | None, detector: str, local: bool) -> None:
-        self.first_model, self.local = model, local
+    def __init__(self, shelf: Shelf, model: str | None, profile: Path | None, local: bool) -> None:
+        self.shelf, self.local = shelf, local
         self.profiles = {identity.name: Profile.load(path) for path, identity in shipped_profiles().items()}
+        self.first_model = model or (defaults.MODEL if defaults.MODEL in self.profiles else next(iter(self.profiles)))
         if profile:
-            self.profiles[model] = Profile.load(profile)
-        self.models = list(dict.fromkeys([model, *self.profiles]))
-        self._quantize, self._detector_name = quantize, detector
-        self._vlm: tuple[str, VLM] | None = None
-        self._detector: Detector | None = None
-        self._model_lock, self._detector_lock = threading.Lock(), threading.Lock()
+            self.profiles[self.first_model] = Profile.load(profile)
+        self.models = list(dict.fromkeys([self.first_model, *self.profiles, *(KNOWN_MODELS if local else ())]))
 
-    def vlm(self, name: str) -> VLM:
-        if not self.local and name not in self.models:
+    def require_listed(self, model: str) -> None:
+        if not self.local and model not in self.models:
             raise HimeError("Choose one of the listed models.")
-        with _turn(self._model_lock, "Loading the model"):
-            if self._vlm is None or self._vlm[0] != name:
-                self._vlm = None  # whoever is still using the old model keeps it until done
-                gc.collect()
-                self._vlm = name, load(name, quantize=self._quantize)
-            return self._vlm[1]
-
-    def detector(self) -> Detector:
-        with _turn(self._detector_lock, "Loading the detector"):
-            self._detector = self._detector or Detector(self._detector_name)
-            return self._detector
-
-
-@contextmanager
-def _turn(lock: threading.Lock, waiting_for: str) -> Iterator[None]:
-    announce(waiting_for)
-    with lock:
-        yield
 
 
 @dataclass(eq=False)
@@ -73,6 +53,15 @@ class Photo:
     memos: dict[tuple[object, ...], CaptionMemo] = field(default_factory=dict)
     shown: list[str] | None = None  # the original and the edited caption on the page
     boxes_shown: bool = False
+
+    def describe(self, shelf: Shelf, request: "Request", edits: list[Edit | None]) -> list[str]:
+        """A caption an edit. The detector follows them, so that the visitor can read meanwhile."""
+        write = partial(shelf.captions, request.model, self.picture, request.decoding)
+        texts = self.memos.setdefault((request.model, request.decoding), CaptionMemo(write)).captions(edits)
+        if self.detection is None:
+            announce("Looking for the objects", texts)
+            self.detection = shelf.detect(self.picture)
+        return texts
 
     def checker(self) -> tuple[Judge, Vocabulary]:
         """The visitor's word overrules the detector's, and taking a detected object off the list denies it."""
@@ -100,9 +89,10 @@ class Request:
     profile: Profile
     setting: Setting
     photo: Photo | None
-    prompt: str
-    max_new_tokens: int
-    num_beams: int
+    decoding: Decoding
+
+    def edit(self, **changes: Any) -> Edit:
+        return self.profile.edit(**dict(self.setting) | changes)
 
 
 @dataclass

@@ -1,0 +1,46 @@
+"""Opening every photo before a long run, so that a broken one is reported at once and stops nothing later."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from hime_core.data.datasets import Sample
+from hime_core.data.images import file_digest, sketch
+from hime_core.errors import HimeError
+from hime_core.progress import batches
+
+
+class Marks(NamedTuple):
+    digest: str
+    sketch: str
+
+
+class Survey(NamedTuple):
+    readable: dict[Path, Marks]
+    problems: list[str]  # one for each other photo, naming it
+
+    def keep(self, samples: Sequence[Sample]) -> list[Sample]:
+        return [sample for sample in samples if sample.image in self.readable]
+
+
+def survey(photos: Iterable[Path]) -> Survey:
+    found = {
+        path: _examine(path, file_digest(path))
+        for batch in batches(list(dict.fromkeys(photos)), 64, "Checking photos")
+        for path in batch
+    }
+    problems = [result for result in found.values() if isinstance(result, str)]
+    if problems and len(problems) == len(found):
+        raise HimeError(f"None of the {len(found)} photos can be read: {problems[0]}")
+    return Survey({path: result for path, result in found.items() if isinstance(result, Marks)}, problems)
+
+
+@lru_cache(maxsize=2**16)  # a job's steps each check their photos
+def _examine(path: Path, digest: str) -> Marks | str:
+    try:
+        return Marks(digest, sketch(path))
+    except HimeError as error:
+        logging.getLogger("hime").warning("Left out: %s", error)
+        return str(error)

@@ -1,0 +1,40 @@
+"""One photo under every k, decoded as one batch. Afterwards the k slider has every caption at hand."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from hime_core.comparison import Comparison
+from hime_core.errors import HimeError
+from hime_ui.markup import parts
+from hime_ui.page.background import Job
+from hime_ui.page.events import QUIET
+from hime_ui.page.studio import Studio, Visit
+
+
+class Ladder:
+    def __init__(self, studio: Studio, visit: gr.State, photo: gr.Image) -> None:
+        self._studio = studio
+        with gr.Accordion("This photo under every k", open=False):
+            button = gr.Button("Caption it under every k")
+            table = gr.HTML(elem_id="ladder")
+        button.click(self._climb, visit, table, **QUIET)
+        photo.change(lambda: "", None, table, **QUIET)
+
+    def _climb(self, visit: Visit) -> Iterator[Any]:
+        try:
+            request = visit.current()
+            if (photo := request.photo) is None:
+                raise HimeError("Choose a photo first.")
+            ks = range(1, request.profile.subspace(request.setting).read.shape[1] + 1)
+            edits = [None, *(request.edit(k=k) for k in ks)]
+            # Moving a control stops this, so that the visitor's next caption does not wait for it.
+            job = Job(lambda: photo.describe(self._studio.shelf, request, edits), lambda: visit.request is request)
+            yield from map(parts.note, job)
+            original, *edited = job.result()
+        except HimeError as error:
+            yield parts.note(error, "error")
+            return
+        rungs = [(k, Comparison.of(original, text, *photo.checker())) for k, text in zip(ks, edited, strict=True)]
+        yield parts.ladder(request.setting, rungs)
