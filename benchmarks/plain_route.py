@@ -9,18 +9,19 @@ import torch
 from PIL import Image
 
 from hime_core import VLM, Edit, Sample
-from hime_core.defaults import NEW_TOKENS, PROMPT
+from hime_core.comparison import Decoding
 
 
 class PlainRoute:
     """The same model, dtype and image settings as `vlm`, with a second copy of the weights for the edit."""
 
-    def __init__(self, vlm: VLM) -> None:
+    def __init__(self, vlm: VLM, decoding: Decoding) -> None:
+        self.decoding = decoding
         self.original, self.edited = vlm.model, copy.deepcopy(vlm.model)
         self._processor, self._image_settings = vlm.processor, vlm.identity.image_settings
 
     def _inputs(self, photo: Path, caption: str = "") -> Any:
-        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PROMPT}]}
+        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": self.decoding.prompt}]}
         text = self._processor.apply_chat_template([message], add_generation_prompt=True) + caption
         images = [[Image.open(photo).convert("RGB")]]
         inputs = self._processor(text=[text], images=images, return_tensors="pt", **self._image_settings)
@@ -28,8 +29,12 @@ class PlainRoute:
 
     def caption(self, model: Any, photo: Path) -> str:
         inputs = self._inputs(photo)
-        ids = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
+        _, tokens, beams = self.decoding
+        ids = model.generate(**inputs, max_new_tokens=tokens, num_beams=beams, do_sample=False)
         return self._processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+
+    def both(self, photo: Path) -> list[str]:
+        return [self.caption(model, photo) for model in (self.original, self.edited)]
 
     @torch.no_grad()
     def apply(self, edit: Edit) -> None:

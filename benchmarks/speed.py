@@ -1,71 +1,111 @@
 """Time each job beside the plain transformers route, from a cold feature cache, and print the ratios."""
 
 import os
+import resource
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import typer
-from plain_route import PlainRoute
 
 import hime_core as hime
+from benchmarks.plain_route import PlainRoute
 from hime_core import defaults
-from hime_core.comparison import CaptionMemo
+from hime_core.comparison import CaptionMemo, Decoding, write_captions
 from hime_core.data.pairs import PairBuilder
 from hime_core.evaluation.runner import read_answers
 from hime_core.objects.vocabulary import coco_vocabulary
 
+JOBS = ["fit", "compare", "evaluate"]
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+
+def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[float, Any]:
     start = time.perf_counter()
-    result = work()
+    result = work(*arguments, **options)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     return time.perf_counter() - start, result
 
 
-def row(job: str, plain: float, ours: float, agreement: str = "") -> None:
-    print(f"| {job} | {plain:.2f} | {ours:.2f} | {plain / ours:.1f} | {agreement} |", flush=True)
+def row(job: str, plain: float, ours: float, theirs: list[str] | None = None, texts: list[str] | None = None) -> None:
+    same = f"{sum(a == b for a, b in zip(theirs, texts, strict=False))} of {len(theirs)}" if theirs and texts else ""
+    print(f"| {job} | {plain:.2f} | {ours:.3f} | {plain / ours:.1f} | {same} |", flush=True)
 
 
-def main(data: Path, model: str = defaults.MODEL, pairs: int = 8, photos: int = 48, plain_photos: int = 3) -> None:
-    """DATA is a labelled dataset that the model's shipped profile was not fitted on."""
+def time_fit(vlm: hime.VLM, plain: PlainRoute, paired: list[hime.Sample]) -> None:
+    slow, fast = timed(plain.fit, paired)[0], timed(hime.fit, vlm, paired, with_grounded=False)[0]
+    row(f"fit `hime`, a pair (of {len(paired)})", slow / len(paired), fast / len(paired))
+
+
+def time_comparisons(vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, photos: list[Path]) -> None:
+    edit = profile.edit()
+    memos = {photo: CaptionMemo(partial(write_captions, vlm, photo, plain.decoding)) for photo in photos}
+    plain.apply(edit)
+    slow, theirs = timed(lambda: [text for photo in photos for text in plain.both(photo)])
+    fast, texts = timed(lambda: [text for memo in memos.values() for text in memo.captions([None, edit])])
+    row("first comparison of a photo", slow / len(photos), fast / len(photos), theirs, texts)
+    moves = {
+        "slider: half the k": profile.edit(k=max(1, edit.setting.k // 2)),
+        "slider: another method": profile.edit("nullu", paper=True),
+    }
+    for job, moved in moves.items():
+        editing = timed(plain.apply, moved)[0]
+        slow, theirs = timed(lambda: [plain.caption(plain.edited, photo) for photo in photos])
+        fast, texts = timed(lambda moved: [memo.captions([None, moved])[1] for memo in memos.values()], moved)
+        row(job, editing + slow / len(photos), fast / len(photos), theirs, texts)
+
+
+def time_evaluation(
+    vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, samples: list[hime.Sample], plain_photos: int, out: Path
+) -> None:
+    edit, (_, tokens, beams) = profile.edit(), plain.decoding
+    run = partial(hime.evaluate, vlm, profile, hime.Chair(samples), out, max_new_tokens=tokens, num_beams=beams)
+    plain.apply(edit)
+    slow, theirs = timed(lambda: [text for sample in samples[:plain_photos] for text in plain.both(sample.image)])
+    fast, arms = timed(run, [edit])[0], read_answers(out).values()
+    texts = [arm[sample.image_id] for sample in samples for arm in arms]
+    row(f"evaluate both arms, a photo (of {len(samples)})", slow / plain_photos, fast / len(samples), theirs, texts)
+    fast = timed(run, [profile.edit(strength=edit.setting.strength / 2)])[0]
+    row("evaluate a further setting, a photo", slow / plain_photos / 2, fast / len(samples))
+
+
+def main(
+    data: Path,
+    model: str = defaults.MODEL,
+    job: list[str] = JOBS,
+    photos: int = 96,
+    pairs: int = 16,
+    plain_photos: int = 3,
+    tokens: int = defaults.NEW_TOKENS,
+    beams: int = 1,
+    tiled: bool = False,
+) -> None:
+    """DATA is a labelled dataset that no shipped profile was fitted on. Each job gets photos of its own."""
     scratch = tempfile.TemporaryDirectory()
     os.environ["HIME_CACHE"] = scratch.name
-    vlm, samples = hime.load(model), hime.read_dataset(data)
-    plain, profile = PlainRoute(vlm), hime.shipped_profile(vlm.identity)
-    edit, moved = profile.edit(), profile.edit(k=profile.setting().k // 2)
-    vlm.caption(samples[-1].image, max_new_tokens=2)  # the first call of a process pays for setting up
-    plain.apply(edit)
+    vlm, samples = hime.load(model, tiled=tiled), hime.read_dataset(data)
+    plain = PlainRoute(vlm, Decoding(defaults.PROMPT, tokens, beams))
+    builder = PairBuilder(samples, coco_vocabulary(), len, seed=0)
+    paired = [replace(s, **pair._asdict()) for s in samples[photos + plain_photos :] if (pair := builder.swap(s))]
+    profile = hime.fit(vlm, paired[-1:] * 4, with_grounded=False)  # also pays for the process's first calls
+    vlm.caption(paired[-1].image, max_new_tokens=2)
+    if vlm.checkpoint.revision and not tiled:
+        profile = hime.shipped_profile(vlm.identity)
     print(f"{model}, {vlm.precision}, {vlm.device}\n\n| job | plain, s | ours, s | ratio | same captions |")
     print("|---|---|---|---|---|")
-
-    def both(photo: Path) -> list[str]:
-        return [plain.caption(arm, photo) for arm in (plain.original, plain.edited)]
-
-    photo = samples[-2].image
-    memo = CaptionMemo(photo, defaults.PROMPT, defaults.NEW_TOKENS, 1)
-    (slow, theirs), (fast, ours) = timed(lambda: both(photo)), timed(lambda: memo.captions(vlm, [None, edit]))
-    row("first comparison of a photo", slow, fast, str(theirs == ours))
-
-    subset, out = samples[:photos], Path(scratch.name) / "run"
-    slow, theirs = timed(lambda: {sample.image_id: both(sample.image) for sample in subset[:plain_photos]})
-    fast, _ = timed(lambda: hime.evaluate(vlm, profile, hime.Chair(subset), out, [edit]))
-    same = all(texts == [arm[key] for arm in read_answers(out).values()] for key, texts in theirs.items())
-    row(f"evaluate both arms, a photo (of {photos})", slow / plain_photos, fast / photos, str(same))
-    fast, _ = timed(lambda: hime.evaluate(vlm, profile, hime.Chair(subset), out, [moved]))
-    row("evaluate a further setting, a photo", slow / plain_photos / 2, fast / photos)
-
-    slow = timed(lambda: plain.apply(moved))[0]
-    captioning, text = timed(lambda: plain.caption(plain.edited, photo))
-    fast, ours = timed(lambda: memo.captions(vlm, [None, moved]))
-    row("slider move to a new caption", slow + captioning, fast, str(text == ours[1]))
-
-    builder = PairBuilder(samples, coco_vocabulary(), len, seed=0)
-    paired = [replace(s, **pair._asdict()) for s in samples[photos:-2] if (pair := builder.swap(s))][:pairs]
-    slow, fast = timed(lambda: plain.fit(paired))[0], timed(lambda: hime.fit(vlm, paired, with_grounded=False))[0]
-    row(f"fit hime, a pair (of {len(paired)})", slow / len(paired), fast / len(paired))
+    if "fit" in job:
+        time_fit(vlm, plain, paired[:pairs])
+    if "compare" in job:
+        time_comparisons(vlm, plain, profile, [sample.image for sample in samples[photos : photos + plain_photos]])
+    if "evaluate" in job:
+        time_evaluation(vlm, plain, profile, samples[:photos], plain_photos, Path(scratch.name) / "run")
+    on_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"\nPeak memory, with the plain route's copy: {(torch.cuda.max_memory_allocated() or on_cpu) / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def test_corrections_change_the_marks_and_not_the_text(page, samples):
     settled(page)
     text = caption(page, "original").text_content()
     word = page.locator("#original mark.hallucinated").first.text_content()
-    own = next(w for w in re.findall(r" ([a-z]{3,}) ", text) if not coco_vocabulary().category(w))
+    own = next(w for w in re.findall(r"\b[a-z]{3,}\b", text) if not coco_vocabulary().category(w))
     for typed in (word, own):
         page.get_by_label("Really in the photo").fill(typed)
         page.keyboard.press("Enter")

@@ -34,7 +34,10 @@ def test_a_quantised_model_fits_takes_edits_and_exports_from_the_full_weights(
 ):
     small = hime.load(tiny_folder, quantize=quantize)
     assert not small.layers[0].mlp.down_proj.weight.is_floating_point()
-    edit = hime.fit(small, samples[:2]).edit("random", k=24, layers=range(3), weighting="uniform")
+    fitted, full = (hime.fit(model, samples[:2]) for model in (small, vlm))
+    first_values = [each.subspaces["grounded"].values[0, 0] for each in (fitted, full)]
+    assert 0.5 < first_values[0] / first_values[1] < 2  # gradients reach the first layer through the quantised ones
+    edit = fitted.edit("random", k=24, layers=range(3), weighting="uniform")
     photo = samples[0].image
     assert small.caption(photo, edit=edit, max_new_tokens=8) != small.caption(photo, max_new_tokens=8)
     adapters = [hime.export(model, profile.edit(), tmp_path / name) for name, model in [("a", small), ("b", vlm)]]
@@ -49,14 +52,15 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 base, folder, photo, caption = sys.argv[1:]
-message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Please describe this image in detail."}]}
+content = [{"type": "image"}, {"type": "text", "text": "Please describe this image in detail."}]
 results = []
-for format in ("lora", "merged"):
-    model = AutoModelForImageTextToText.from_pretrained(base if format == "lora" else f"{folder}/merged", dtype=torch.float32)
+for format, weights in (("lora", base), ("merged", f"{folder}/merged")):
+    model = AutoModelForImageTextToText.from_pretrained(weights, dtype=torch.float32)
     model = PeftModel.from_pretrained(model, f"{folder}/lora") if format == "lora" else model
     processor = AutoProcessor.from_pretrained(f"{folder}/{format}")
-    prompt = processor.apply_chat_template([message], add_generation_prompt=True)
-    asked, answered = (processor(text=t, images=Image.open(photo), return_tensors="pt") for t in (prompt, f"{prompt} {caption}"))
+    prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    texts = prompt, f"{prompt} {caption}"
+    asked, answered = (processor(text=text, images=Image.open(photo), return_tensors="pt") for text in texts)
     with torch.no_grad():
         results.append((model(**answered).logits[0], processor.decode(model.generate(**asked, max_new_tokens=12)[0])))
 assert "hime_core" not in sys.modules

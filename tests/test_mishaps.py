@@ -50,7 +50,7 @@ def test_a_failed_download_says_what_to_do(cli, samples, monkeypatch, failure, a
 
 
 def test_a_model_too_large_is_refused_before_it_is_downloaded(monkeypatch, tiny_folder):
-    monkeypatch.delattr(huggingface_hub, "snapshot_download")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
     monkeypatch.setattr(loading, "free_bytes", lambda device: 1000)
     for model in ("llava-hf/llava-1.5-7b-hf", tiny_folder):
         with pytest.raises(hime.HimeError, match=r"needs about .* try --quantize nf4"):

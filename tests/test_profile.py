@@ -20,6 +20,9 @@ from hime_core.editing.inspection import direction_words, pair_scores
 from hime_core.editing.profile import shipped_profiles
 from hime_core.editing.settings import METHODS
 from hime_core.models import features
+from hime_core.models.drafting import drafted_greedy
+from hime_core.models.kv import reserved_cache
+from hime_core.progress import listening
 
 
 def test_a_saved_profile_gives_the_same_edits(profile, profile_file, samples):

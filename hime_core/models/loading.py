@@ -40,6 +40,10 @@ def load(
     loaded, processor = _open(checkpoint, dtype=dtype, device_map=device, output_loading_info=True, **options)
     if reason := _unsupported(loaded, processor):
         raise HimeError(f"{model} ({loaded.config.model_type}) is not supported: {reason}.")
+    for module in loaded.modules():
+        # On some CPUs bitsandbytes would repack its weights for a kernel that has no backward pass.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
     return VLM(loaded, processor, checkpoint, quantize, tiled)
 
 

@@ -70,7 +70,8 @@ class VLM:
 
     @property
     def precision(self) -> str:
-        return self.quantize or str(self.model.dtype).removeprefix("torch.")
+        dtype = str(self.model.dtype).removeprefix("torch.")
+        return f"{self.quantize}, computing in {dtype}" if self.quantize else dtype
 
     @overload
     def caption(

@@ -104,7 +104,7 @@ class CompareTab:
         triggers += [self._prompt.submit, self._prompt.blur, after(reset), after(tab_opened)]
         outputs = [self._chart, controls.effect, self._boxes, self._present, self._absent, *marks]
         # The quick step records the request and redraws the plot; the slow one always works on the latest record.
-        recorded = gr.on(triggers, self._record, settings, outputs, **LATEST)
+        recorded = gr.on(triggers, self._record, settings, outputs, queue=False, **LATEST)
         recorded.then(self._caption, self._visit, [*marks, self._boxes, self._present], **LATEST)
         lists = [self._present, self._absent]
         gr.on([box.input for box in lists], self._correct, [self._visit, *lists], marks, **LATEST)
@@ -136,6 +136,8 @@ class CompareTab:
             visit.request = request
         if not visit.photo:
             update[self._status] = parts.note("Upload or paste a photo, or pick an example.")
+        elif texts := visit.photo.known(request):
+            update |= self._marks(request, visit.photo, texts)
         effect = parts.note(describe(profile, setting))
         return update | {self._chart: his_chart(profile, setting, 330), self.controls.effect: effect}
 
@@ -151,20 +153,15 @@ class CompareTab:
             yield gr.skip()
 
     def _serve(self, visit: Visit, request: Request, photo: Photo) -> Iterator[Values]:
-        job = Job(
-            lambda: photo.describe(self._studio.shelf, request, [None, request.edit()]),
-            wanted=lambda: visit.request is request,
-        )
-        photo.shown = None
+        edits = [None, request.edit()]
+        job = Job(lambda: photo.describe(self._studio.shelf, request, edits), wanted=lambda: visit.request is request)
         for status in job:
-            yield self._marks(photo, job.partial, status) if job.partial else {self._status: parts.note(status)}
+            yield (self._marks(request, photo, job.partial) if job.partial else {}) | {self._status: parts.note(status)}
         try:
-            texts = job.result()
+            update = self._marks(request, photo, job.result())
         except HimeError as error:
-            yield self._marks(photo, job.partial or ["", ""]) | {self._status: parts.note(error, "error")}
+            yield self._marks(request, photo, job.partial or ["", ""]) | {self._status: parts.note(error, "error")}
             return
-        photo.shown = texts
-        update = self._marks(photo, texts)
         if photo.detection and not photo.boxes_shown:
             update[self._boxes] = with_boxes(photo.picture, photo.detection.boxes)
             if photo.corrections is None:
@@ -172,19 +169,19 @@ class CompareTab:
         yield update
         photo.boxes_shown = visit.request is request or photo.boxes_shown
 
-    def _marks(self, photo: Photo, texts: list[str], status: str | None = None) -> Values:
+    def _marks(self, request: Request, photo: Photo, texts: list[str]) -> Values:
         comparison = Comparison.of(texts[0], texts[1], *photo.checker())
         return {
             self._original: parts.caption(comparison.original),
             self._edited: parts.caption(comparison.edited),
-            self._status: parts.note(status) if status else parts.changes(comparison),
+            self._status: parts.changes(comparison, request.setting),
         }
 
     def _correct(self, visit: Visit, present: list[str], absent: list[str]) -> Any:
-        if (photo := visit.photo) is None:
+        if (request := visit.request) is None or (photo := request.photo) is None:
             return gr.skip()
         photo.corrections = present or [], absent or []
-        return self._marks(photo, photo.shown) if photo.shown else gr.skip()
+        return self._marks(request, photo, texts) if (texts := photo.known(request)) else gr.skip()
 
 
 def _object_list(label: str, info: str) -> gr.Dropdown:

@@ -51,8 +51,12 @@ class Photo:
     detection: Detection | None = None
     corrections: tuple[list[str], list[str]] | None = None  # the visitor's lists of present and absent objects
     memos: dict[tuple[object, ...], CaptionMemo] = field(default_factory=dict)
-    shown: list[str] | None = None  # the original and the edited caption on the page
     boxes_shown: bool = False
+
+    def known(self, request: "Request") -> list[str] | None:
+        """Both captions, if showing them needs no model."""
+        memo, edits = self.memos.get((request.model, request.decoding)), [None, request.edit()]
+        return memo.captions(edits) if self.detection and memo and not memo.missing(edits) else None
 
     def describe(self, shelf: Shelf, request: "Request", edits: list[Edit | None]) -> list[str]:
         """A caption an edit. The detector follows them, so that the visitor can read meanwhile."""
