@@ -9,8 +9,10 @@ from scipy.stats import binomtest
 import hime_core as hime
 from hime_core import defaults
 from hime_core.data.records import read_records
+from hime_core.evaluation.manifest import Manifest
 from hime_core.evaluation.results import ORIGINAL
 from hime_core.evaluation.runner import read_answers
+from hime_core.objects.opinions import second_opinions
 from hime_core.objects.vocabulary import coco_vocabulary
 from hime_core.progress import Bar
 
@@ -23,12 +25,14 @@ def share(name: str, hits: int, total: int) -> None:
 def main(data: Path, run: Path, detector: str = defaults.DETECTOR) -> None:
     """Each object counts once a photo. Photos whose `coco_split` is train2017 trained DETR, and are left out."""
     finder, captions = hime.Detector(detector), read_answers(run)[ORIGINAL]
+    vlm = hime.load(Manifest.load(run).model.name)
     lines = zip(hime.read_dataset(data), read_records(data), strict=True)
     samples = [sample for sample, record in lines if record.value.get("coco_split") != "train2017"]
     marks: Counter[tuple[str, bool]] = Counter()
     for sample in Bar(samples, desc="Detecting"):
         if named := {mention.object for mention in coco_vocabulary().find(captions[sample.image_id])}:
             found = finder.detect(sample.image)
+            found = found.hearing(second_opinions(vlm, sample.image, found.disputed([captions[sample.image_id]])))
             marks.update((found.verdict(name), name in (sample.objects or ())) for name in named)
     absent = sum(count for (_, there), count in marks.items() if not there)
     print(f"{len(samples)} photos\n\n| measure | count | share [95% interval] |\n|---|---|---|")

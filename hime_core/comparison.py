@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hime_core import defaults
 from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit
+from hime_core.objects.detection import Detection
+from hime_core.objects.opinions import second_opinions
 from hime_core.objects.verdicts import Caption, Judge
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.progress import announce, relaying
@@ -96,13 +98,15 @@ def compare(
     vlm: "VLM",
     image: ImageLike,
     edit: Edit,
-    judge: Judge,
+    judge: Detection | Judge,
     prompt: str = defaults.PROMPT,
     *,
     max_new_tokens: int = defaults.NEW_TOKENS,
     num_beams: int = 1,
 ) -> Comparison:
-    """`judge` is `Detector().detect(image).verdict`, or any function from a category to its verdict."""
+    """`judge` is `Detector().detect(image)`, or any function from a category to its verdict."""
     memo = CaptionMemo(partial(write_captions, vlm, image, Decoding(prompt, max_new_tokens, num_beams)))
     original, edited = memo.captions([None, edit])
+    if isinstance(judge, Detection):
+        judge = judge.hearing(second_opinions(vlm, image, judge.disputed([original, edited]))).verdict
     return Comparison.of(original, edited, judge)

@@ -41,16 +41,17 @@ def count() -> int:
     return _group.get_world_size() if _group else 1
 
 
+def rank() -> int:
+    return _group.get_rank() if _group else 0
+
+
 def is_first() -> bool:
-    return not _group or _group.get_rank() == 0
+    return rank() == 0
 
 
 def mine(items: Sequence[T]) -> Sequence[T]:
     """This process's share: one stretch of `items`."""
-    if not _group:
-        return items
-    rank = _group.get_rank()
-    return items[rank * len(items) // count() : (rank + 1) * len(items) // count()]
+    return items[rank() * len(items) // count() : (rank() + 1) * len(items) // count()]
 
 
 def joined(share: list[T]) -> list[T]:

@@ -7,9 +7,12 @@ from hime_core.objects.detector import _category_columns
 
 
 def test_verdicts_follow_the_evidence():
-    found = Detection({"dog": 0.99, "cat": 0.4, "kite": 0.0, "car": 0.0, "truck": 0.99}, [])
+    found = Detection({"dog": 0.99, "cat": 0.4, "kite": 0.0, "car": 0.0}, [])
+    assert found.disputed(["A dog and a cat in a car.", "A kite."]) == ["car", "kite"]
+    found = found.hearing({"kite": 0.9, "car": 0.999})
     verdicts = [found.verdict(name) for name in ("dog", "cat", "kite", "car", "a category it lacks")]
     assert verdicts == ["present", "unsure", "hallucinated", "unsure", "unsure"]
+    assert found.disputed(["A kite."]) == []
 
 
 def test_untrained_labels_never_stand_in_for_a_category():

@@ -28,9 +28,9 @@ def test_mass_is_sorted_into_absent_present_and_vague(vlm, samples):
 @pytest.mark.parametrize("weighting", ["his", "uniform"])
 def test_a_small_step_lowers_the_objective_by_the_predicted_amount(vlm, profile, samples, weighting):
     queries, texts = [vlm.encode(sample.image) for sample in samples], [sample.truthful for sample in samples]
-    statistics = grounded.Statistics(vlm, coco_vocabulary(), seed=0)
+    statistics = grounded.Statistics(vlm, coco_vocabulary())
     for part in (slice(0, 3), slice(3, None)):
-        statistics.add(queries[part], texts[part], samples[part])
+        statistics.add(queries[part], texts[part], samples[part], seeds=[1, 2])
     fitted = replace(profile, subspaces={"grounded": statistics.solve()})
     prefix, (ids, mask) = prefill(vlm, queries), caption_tokens(vlm, texts)
 

@@ -159,10 +159,12 @@ def _fit_pairs(
 def _gather(
     vlm: VLM, samples: Sequence[Sample], captions: list[str], prompt: str, vocabulary: Vocabulary, seed: int
 ) -> grounded.Statistics:
-    statistics = grounded.Statistics(vlm, vocabulary, seed)
-    spoken = [(sample, caption) for sample, caption in zip(samples, captions, strict=True) if caption]
+    statistics = grounded.Statistics(vlm, vocabulary)
+    spoken = [(index, *pair) for index, pair in enumerate(zip(samples, captions, strict=True)) if pair[1]]
     longest = len(encode_all(vlm, samples[:1], prompt)[0]) + defaults.NEW_TOKENS
-    for batch in batches(spoken, min(_GRADIENT_ROWS, vlm.rows_that_fit(longest, copies=8)), "Taking gradients"):
-        photos, texts = zip(*batch, strict=True)
-        statistics.add(encode_all(vlm, photos, prompt), texts, photos)
+    rows = min(_GRADIENT_ROWS, vlm.rows_that_fit(longest, copies=8))
+    for batch in batches(spoken[ranks.rank() :: ranks.count()], rows, "Taking gradients"):
+        indices, photos, texts = zip(*batch, strict=True)
+        for_fisher = [index for index in indices if index < grounded.FISHER_CAPTIONS_PER_DIMENSION * vlm.identity.width]
+        statistics.add(encode_all(vlm, photos, prompt), texts, photos, [seed * len(samples) + i for i in for_fisher])
     return statistics

@@ -15,7 +15,7 @@ from hime_core.errors import HimeError
 from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question
 from hime_core.evaluation.intervals import Array, Counts, Metric, ratio, tabulate
 from hime_core.files import PathLike
-from hime_core.objects.english import article
+from hime_core.objects.english import is_there
 from hime_core.objects.vocabulary import coco_vocabulary
 
 Sampling = Literal["random", "popular", "adversarial"]
@@ -91,7 +91,7 @@ class Pope(KeyedBenchmark):
                 absent = rng.sample(sorted(absent), len(absent))
             for yes, no in zip(rng.sample(objects, min(_OBJECTS_A_PHOTO, len(objects))), absent, strict=False):
                 for name, label in ((yes, True), (no, False)):
-                    prompt = f"Is there {article(name)} {name} in the image?"
+                    prompt = is_there(name)
                     questions.append(
                         Question(
                             f"{sample.image_id}/{name}", sample.image, sample.image_id, prompt, label, sample.private

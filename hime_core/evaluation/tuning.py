@@ -24,6 +24,7 @@ from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 TUNING_SHARE = 0.3
 MIN_PHOTOS = 8
 ACCURACY_TOLERANCE = 1.0  # points of POPE accuracy
+_HIS_ALLOWANCE = 0.05  # of the screening loss, about its noise: `grounded` keeps HIS weighting unless it costs more
 
 
 def split(samples: Sequence[Sample], seed: int = 0) -> tuple[list[Sample], list[Sample]]:
@@ -112,7 +113,8 @@ def _search(profile: Profile, start: Setting, screen: Screen) -> list[Setting]:
             setting = setting.but(k=min(setting.k, profile.subspace(setting).read.shape[1]))
             edit = profile.edit(**dict(setting))
             if edit.factors:  # HIS can leave a short range with no strength at all
-                losses[setting] = screen(edit).loss
+                spares = setting.method == "grounded" and setting.weighting == "his"
+                losses[setting] = screen(edit).loss - spares * _HIS_ALLOWANCE
         best = min(losses, key=losses.__getitem__, default=start)
     return sorted(losses, key=losses.__getitem__)
 

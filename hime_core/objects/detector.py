@@ -1,6 +1,7 @@
 """Running an object detector on a photo."""
 
 import torch
+from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
 from hime_core import defaults
@@ -32,15 +33,25 @@ class Detector:
         if not self._columns:
             raise HimeError(f"None of the labels of {model} is one of COCO's categories.")
 
-    @torch.no_grad()
     def detect(self, image: ImageLike) -> Detection:
+        """Two looks, the second mirrored and at half the size. Each category takes the better one."""
         picture = load_image(image)
         picture = picture.resize([min(side, _WIDEST * min(picture.size)) for side in picture.size])
-        inputs = self._processor(images=picture, return_tensors="pt").to(self._model.device, self._model.dtype)
-        output = self._model(**inputs)
-        return self._read(output.logits[0].float().cpu(), output.pred_boxes[0].float().cpu())
+        looks = [self._look(picture, second) for second in (False, True)]
+        best = {name: max(looks, key=lambda look: look.scores[name]) for name in self._columns}
+        boxes = [box for look in looks for box in look.boxes if best[box.object] is look]
+        return Detection({name: look.scores[name] for name, look in best.items()}, boxes)
 
-    def _read(self, logits: torch.Tensor, centred: torch.Tensor) -> Detection:
+    @torch.no_grad()
+    def _look(self, picture: Image.Image, second: bool) -> Detection:
+        size = {name: value for name, value in dict(self._processor.size).items() if value}
+        if second:  # a detector with a fixed height and width keeps them
+            size = {name: value // 2 if name.endswith("_edge") else value for name, value in size.items()}
+        inputs = self._processor(images=ImageOps.mirror(picture) if second else picture, size=size, return_tensors="pt")
+        output = self._model(**inputs.to(self._model.device, self._model.dtype))
+        logits, centred = output.logits[0].float().cpu(), output.pred_boxes[0].float().cpu()
+        if second:
+            centred[:, 0] = 1 - centred[:, 0]
         # DETR has a "no object" class under a softmax; its successors score each class alone.
         probs = logits.softmax(-1) if logits.shape[-1] > self._model.config.num_labels else logits.sigmoid()
         names, probs = list(self._columns), probs[:, list(self._columns.values())]

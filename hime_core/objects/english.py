@@ -39,6 +39,11 @@ def indefinite(phrase: str) -> str:
     return f"{article(phrase) if is_countable(phrase) else 'some'} {phrase}"
 
 
+def is_there(phrase: str) -> str:
+    """POPE's question."""
+    return f"Is there {article(phrase)} {phrase} in the image?"
+
+
 def sentences(text: str) -> list[str]:
     return [match[0].strip() for match in _SENTENCE.finditer(text)]
 

@@ -43,7 +43,6 @@ _FRUIT = _both_numbers(_RULES["fruit"])
 _VERBS = frozenset(
     "stops parks runs jumps shows races rolls lifts treats matches houses suits crossing like racing".split()
 )
-_LOOK_ALIKES = [frozenset(_entries(group)) for group in _DATA["look_alikes"]["groups"]]
 
 _TOKEN = re.compile(r"[^\W_]+|['’](?:s|t|clock)\b|[^\s\-*_]|\n", re.IGNORECASE)
 _ARTICLES = frozenset("a an the one another this that each single".split())
@@ -68,10 +67,6 @@ def tokenise(text: str) -> list[Token]:
 
 def _key(phrase: str) -> tuple[str, ...]:
     return tuple(token.text for token in tokenise(phrase))
-
-
-def look_alikes(category: str) -> frozenset[str]:
-    return frozenset(other for group in _LOOK_ALIKES if category in group for other in group) - {category}
 
 
 class Vocabulary:

@@ -37,14 +37,17 @@ def compare(
     """Caption photos before and after the edit, marking each object present, hallucinated or unsure."""
     chosen = o.edit_options(locals())
     from hime_core.data.datasets import labels
-    from hime_core.objects.verdicts import by_labels
+    from hime_core.objects.detection import Detection
+    from hime_core.objects.verdicts import Judge, by_labels
     from hime_core.objects.vocabulary import coco_vocabulary
     from hime_core.progress import Bar
 
     for image in images:
         hime.load_image(image)  # a bad photo should not cost a model load
     samples = hime.read_dataset(truth) if truth else []
-    judges = {s.image.resolve(): by_labels(s.objects, s.unsure) for s in samples if s.objects is not None}
+    judges: dict[Path, Detection | Judge] = {
+        s.image.resolve(): by_labels(s.objects, s.unsure) for s in samples if s.objects is not None
+    }
     if objects is not None:
         named = labels(filter(str.strip, objects.split(",")), coco_vocabulary(), "--objects")
         judges = {image.resolve(): by_labels(named) for image in images}
@@ -52,7 +55,7 @@ def compare(
     edit, beams = fitted.edit(**chosen), o.beams_for(vlm, beams, paper)
     if unlabelled := [image.resolve() for image in images if image.resolve() not in judges]:
         finder = hime.Detector(detector)
-        judges |= {image: finder.detect(image).verdict for image in Bar(unlabelled, desc="Detecting")}
+        judges |= {image: finder.detect(image) for image in Bar(unlabelled, desc="Detecting")}
     comparisons = [
         hime.compare(vlm, image, edit, judges[image.resolve()], prompt, max_new_tokens=max_new_tokens, num_beams=beams)
         for image in Bar(images, desc="Captioning")

@@ -170,7 +170,7 @@ class CompareTab:
         photo.boxes_shown = visit.request is request or photo.boxes_shown
 
     def _marks(self, request: Request, photo: Photo, texts: list[str]) -> Values:
-        comparison = Comparison.of(texts[0], texts[1], *photo.checker())
+        comparison = Comparison.of(texts[0], texts[1], *photo.checker(request.model))
         return {
             self._original: parts.caption(comparison.original),
             self._edited: parts.caption(comparison.edited),

@@ -38,7 +38,7 @@ def add_endpoint(studio: Studio) -> None:
             original, edited = job.result()
         except HimeError as error:
             raise gr.Error(str(error), print_exception=False) from None
-        return Comparison.of(original, edited, *opened.checker()).document()
+        return Comparison.of(original, edited, *opened.checker(model)).document()
 
     with gr.Group(visible=False):
         inputs = [

@@ -36,5 +36,8 @@ class Ladder:
         except HimeError as error:
             yield parts.note(error, "error")
             return
-        rungs = [(k, Comparison.of(original, text, *photo.checker())) for k, text in zip(ks, edited, strict=True)]
+        rungs = [
+            (k, Comparison.of(original, text, *photo.checker(request.model)))
+            for k, text in zip(ks, edited, strict=True)
+        ]
         yield parts.ladder(request.setting, rungs)

@@ -21,6 +21,7 @@ from hime_core.editing.edit import Edit
 from hime_core.editing.his import PairScores
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.objects.detection import Detection
+from hime_core.objects.opinions import second_opinions
 from hime_core.progress import announce
 
 
@@ -71,6 +72,9 @@ class Shelf:
         detector = self.detector()
         announce("Looking for the objects")
         return detector.detect(picture)
+
+    def ask(self, model: str, picture: Image.Image, categories: list[str]) -> dict[str, float]:
+        return second_opinions(self.vlm(model), picture, categories)
 
     def name_directions(
         self, model: str, fitted_for: ModelIdentity, directions: torch.Tensor

@@ -49,6 +49,7 @@ class Photo:
     path: str
     picture: Image.Image
     detection: Detection | None = None
+    opinions: dict[str, dict[str, float]] = field(default_factory=dict)  # by model
     corrections: tuple[list[str], list[str]] | None = None  # the visitor's lists of present and absent objects
     memos: dict[tuple[object, ...], CaptionMemo] = field(default_factory=dict)
     boxes_shown: bool = False
@@ -56,20 +57,27 @@ class Photo:
     def known(self, request: "Request") -> list[str] | None:
         """Both captions, if showing them needs no model."""
         memo, edits = self.memos.get((request.model, request.decoding)), [None, request.edit()]
-        return memo.captions(edits) if self.detection and memo and not memo.missing(edits) else None
+        if memo is None or memo.missing(edits) or (found := self._evidence(request.model)) is None:
+            return None
+        return None if found.disputed(texts := memo.captions(edits)) else texts
 
     def describe(self, shelf: Shelf, request: "Request", edits: list[Edit | None]) -> list[str]:
         """A caption an edit. The detector follows them, so that the visitor can read meanwhile."""
         write = partial(shelf.captions, request.model, self.picture, request.decoding)
         texts = self.memos.setdefault((request.model, request.decoding), CaptionMemo(write)).captions(edits)
-        if self.detection is None:
-            announce("Looking for the objects", texts)
-            self.detection = shelf.detect(self.picture)
+        announce("Looking for the objects", texts)
+        self.detection = self.detection or shelf.detect(self.picture)
+        opinions = self.opinions.setdefault(request.model, {})
+        if disputed := self.detection.hearing(opinions).disputed(texts):
+            opinions |= shelf.ask(request.model, self.picture, disputed)
         return texts
 
-    def checker(self) -> tuple[Judge, Vocabulary]:
+    def _evidence(self, model: str) -> Detection | None:
+        return self.detection and self.detection.hearing(self.opinions.get(model, {}))
+
+    def checker(self, model: str) -> tuple[Judge, Vocabulary]:
         """The visitor's word overrules the detector's, and taking a detected object off the list denies it."""
-        detected = self.detection.verdict if self.detection else by_labels((), coco_vocabulary().categories)
+        detected = found.verdict if (found := self._evidence(model)) else by_labels((), coco_vocabulary().categories)
         if self.corrections is None:
             return detected, coco_vocabulary()
         vocabulary = coco_vocabulary().including([*self.corrections[0], *self.corrections[1]])

@@ -12,7 +12,7 @@ from hime_ui.page.background import Job
 from hime_ui.page.shelf import Shelf
 
 # What each piece of work may take. It starts only if the visitor's quota has that much left, and is stopped after it.
-SECONDS = {"captions": 40, "detect": 10, "name_directions": 10, "measure_pair": 15, "calibrate": 120}
+SECONDS = {"captions": 40, "detect": 10, "ask": 10, "name_directions": 10, "measure_pair": 15, "calibrate": 120}
 
 
 class _Outcome(NamedTuple):
