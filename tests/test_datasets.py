@@ -50,6 +50,13 @@ def test_a_bad_line_is_named_with_its_cause(folder, change, cause):
         read_dataset(write_lines(folder / "bad.jsonl", [LINES[0], LINES[1] | change]))
 
 
+def test_no_break_spaces_and_decomposed_accents_read_as_plain_text(tmp_path):
+    (tmp_path / "1.jpg").touch()
+    line = {"image": "1.jpg", "objects": ["hot\u00a0dog"], "captions": ["A\u00a0cafe\u0301."]}
+    (sample,) = read_dataset(write_lines(tmp_path / "photos.jsonl", [line]))
+    assert (sample.objects, sample.captions) == ({"hot dog"}, ("A caf\u00e9.",))
+
+
 def test_lure_pairs(tmp_path):
     (tmp_path / "COCO_train2014_000000000042.jpg").touch()
     line = {"id": "000000000042", "image": "COCO_train2014_000000000042.jpg", "value": "A dog.", "h_value": "A cat."}

@@ -8,7 +8,7 @@ from typing import Self
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from hime_core.data.images import list_images
-from hime_core.data.records import Id, Record, Text, canonical_id, read_records, refuse_duplicates
+from hime_core.data.records import Id, Prose, Record, Text, canonical_id, read_records, refuse_duplicates
 from hime_core.errors import HimeError
 from hime_core.files import PathLike
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
@@ -32,11 +32,11 @@ class Sample:
 class _Line(BaseModel):
     image: Text
     image_id: Id | None = None
-    objects: list[str] | None = None
+    objects: list[Prose] | None = None
     unsure: list[str] = []
-    captions: list[Text] | None = None
-    truthful: Text | None = Field(None, validation_alias=AliasChoices("truthful", "value"))
-    hallucinated: Text | None = Field(None, validation_alias=AliasChoices("hallucinated", "h_value"))
+    captions: list[Prose] | None = None
+    truthful: Prose | None = Field(None, validation_alias=AliasChoices("truthful", "value"))
+    hallucinated: Prose | None = Field(None, validation_alias=AliasChoices("hallucinated", "h_value"))
 
     @model_validator(mode="after")
     def _whole_pair(self) -> Self:
@@ -53,7 +53,7 @@ class _CocoImage(BaseModel):
 class _CocoAnnotation(BaseModel):
     image_id: Id
     category_id: int | None = None
-    caption: Text | None = None
+    caption: Prose | None = None
 
 
 class _CocoCategory(BaseModel):

@@ -3,11 +3,13 @@
 import gzip
 import json
 import re
+import unicodedata
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, StringConstraints, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, StringConstraints, ValidationError
 
 from hime_core.errors import HimeError, first_line
 from hime_core.files import PathLike
@@ -28,6 +30,8 @@ def canonical_id(value: object) -> str:
 
 Id = Annotated[str, BeforeValidator(canonical_id)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+# Unlike a file name, a caption means the same with no-break spaces or decomposed accents.
+Prose = Annotated[Text, AfterValidator(partial(unicodedata.normalize, "NFKC"))]
 
 
 class Record(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import AliasChoices, BaseModel, Field
 
 from hime_core.data.datasets import Sample, is_coco, labels, parse_samples
-from hime_core.data.records import Id, Record, Text, canonical_id, read_records, refuse_duplicates
+from hime_core.data.records import Id, Prose, Record, canonical_id, read_records, refuse_duplicates
 from hime_core.errors import HimeError
 from hime_core.evaluation.benchmark import Answers, Question
 from hime_core.evaluation.chair import Chair
@@ -19,21 +19,21 @@ from hime_core.objects.vocabulary import Vocabulary
 
 class _CaptionLine(BaseModel):
     image_id: Id | None = Field(None, validation_alias=AliasChoices("image_id", "image", "question_id", "id"))
-    caption: Text = Field(validation_alias=AliasChoices("caption", "answer", "text"))
+    caption: Prose = Field(validation_alias=AliasChoices("caption", "answer", "text"))
     objects: list[str] | None = None
-    captions: list[Text] | None = None
+    captions: list[Prose] | None = None
 
 
 class _TruthLine(BaseModel):
     image_id: Id = Field(validation_alias=AliasChoices("image_id", "image"))
     objects: list[str]
     unsure: list[str] = []
-    captions: list[Text] | None = None
+    captions: list[Prose] | None = None
 
 
 class _PopeLine(BaseModel):
     question_id: Id | None = None
-    answer: Text = Field(validation_alias=AliasChoices("answer", "text"))
+    answer: Prose = Field(validation_alias=AliasChoices("answer", "text"))
     image: Id | None = None
     label: YesNo | None = None
 

@@ -19,7 +19,7 @@ from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import batches
 
-KL_LIMIT = 0.06  # nats a token; edits far beyond it begin to repeat themselves
+KL_LIMIT = 0.1  # nats a token; edits far beyond it begin to repeat themselves
 _ROWS = 8
 
 
@@ -77,7 +77,7 @@ class Screen:
                 edited = prefill(vlm, queries).follow(ids, mask)
             before, after = (head(hidden).float().log_softmax(-1) for hidden in (self._original[index], edited))
             probs = before.exp()
-            masses += torch.tensor([self._tokens.mass(p, ids, mask, samples) for p in (probs, after.exp())])
+            masses += torch.tensor([self._tokens.mass(p, mask, samples) for p in (probs, after.exp())])
             divergence += torch.tensor([(probs * (before - after)).sum(-1)[mask].sum(), mask.sum()])
         ranks.add_up(masses)
         ranks.add_up(divergence)
