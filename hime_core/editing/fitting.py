@@ -9,7 +9,7 @@ from hime_core import defaults, ranks
 from hime_core.data.datasets import Sample, require_labels
 from hime_core.data.pairs import Pair, PairBuilder
 from hime_core.data.survey import survey
-from hime_core.editing import grounded, his
+from hime_core.editing import grounded, his, object_mass
 from hime_core.editing.capture import capture
 from hime_core.editing.profile import GROUNDED_STEP, LayerScores, Profile, pair_subspaces
 from hime_core.editing.provenance import CalibrationPhoto, Provenance
@@ -79,6 +79,8 @@ def fit(
             "vague": grounded.VAGUE,
             "damping": grounded.DAMPING,
             "step": GROUNDED_STEP,
+            "repeat_weight": object_mass.REPEAT_WEIGHT,
+            "person_weight": object_mass.PERSON_WEIGHT,
             "caption_tokens": defaults.NEW_TOKENS,
         }
     provenance = Provenance(

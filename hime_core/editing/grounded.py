@@ -22,8 +22,8 @@ from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import Bar
 
-PRESENT = 1.15
-VAGUE = 0.12
+PRESENT = 0.7
+VAGUE = 0.15
 DAMPING = 1.0  # of the mean eigenvalue
 FISHER_CAPTIONS_PER_DIMENSION = 0.375  # F settles long before the gradients do, and costs a backward pass
 
@@ -65,7 +65,7 @@ class Statistics:
             def gradients(objective: torch.Tensor) -> list[torch.Tensor]:
                 return [g[mask].to(dtype) for g in torch.autograd.grad(objective, outputs, retain_graph=True)]
 
-            for index, mass in enumerate(self._tokens.mass(probs, mask, samples)):
+            for index, mass in enumerate(self._tokens.mass(probs, ids, mask, samples)):
                 self.totals[index] += mass.detach()
                 _accumulate(self.moments[index], gradients(mass), ys)
             _accumulate(self.covariance, ys, ys)

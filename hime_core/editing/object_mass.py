@@ -11,6 +11,10 @@ from hime_core.evaluation.fluency import HEDGES, VAGUE_WORDS
 from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 
+# Recall gains nothing from naming an object again and little from "person", which is nearly always found.
+REPEAT_WEIGHT = 0.25
+PERSON_WEIGHT = 0.25
+
 
 class Mass(NamedTuple):
     absent: torch.Tensor  # H
@@ -34,27 +38,25 @@ class ObjectTokens:
         vague = _single_tokens(vlm, dict.fromkeys(sorted(VAGUE_WORDS | HEDGES), ""))
         self._vague = torch.tensor(list(vague), dtype=torch.long, device=vlm.device)
 
-    def mass(self, probs: torch.Tensor, mask: torch.Tensor, samples: Sequence[Sample]) -> Mass:
-        """Sum over a batch of captions, from `probs`, the next-token distribution at each of their positions.
-
-        A category counts as the chance that some position names it. Saying it again thus adds nothing, as in recall.
-        """
+    def mass(self, probs: torch.Tensor, ids: torch.Tensor, mask: torch.Tensor, samples: Sequence[Sample]) -> Mass:
+        """Sum `probs`, the next-token distribution after each token of the captions `ids`, over the batch."""
         present = self._table([sample.objects or frozenset() for sample in samples])
         absent = (1 - present) * (1 - self._table([sample.unsure for sample in samples]))
+        present = present * (1 - (1 - PERSON_WEIGHT) * self._table([frozenset({"person"})]))
+        said = torch.zeros(*ids.shape, len(self._categories), device=ids.device)
+        said.index_add_(2, self._category, (ids[:, :, None] == self._ids).float())
+        novelty = torch.where(said.cumsum(1) > 0, REPEAT_WEIGHT, 1.0)[:, :, self._category]
         objects = probs[:, :, self._ids] * mask[:, :, None]
-        by_category = objects.new_zeros(*mask.shape, len(self._categories)).index_add(2, self._category, objects)
-        named = 1 - (1 - by_category).clamp(min=1e-6).log().sum(1).exp()
         return Mass(
-            absent=(named * absent).sum(),
-            present=(named * present * (1 - self._table([frozenset({"person"})]))).sum(),
+            absent=(objects * absent).sum(),
+            present=(objects * present * novelty).sum(),
             vague=(probs[:, :, self._vague] * mask[:, :, None]).sum(),
         )
 
     def _table(self, sets: list[frozenset[str]]) -> torch.Tensor:
-        """(rows, categories): 1 where the category is in the row's set."""
-        return torch.tensor(
-            [[float(name in names) for name in self._categories] for names in sets], device=self._ids.device
-        )
+        """(rows, 1, object tokens): 1 where the token's category is in the row's set."""
+        rows = [[float(name in names) for name in self._categories] for names in sets]
+        return torch.tensor(rows, device=self._ids.device)[:, None, self._category]
 
 
 def _single_tokens(vlm: VLM, words: dict[str, str]) -> dict[int, str]:

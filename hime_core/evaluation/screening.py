@@ -77,7 +77,7 @@ class Screen:
                 edited = prefill(vlm, queries).follow(ids, mask)
             before, after = (head(hidden).float().log_softmax(-1) for hidden in (self._original[index], edited))
             probs = before.exp()
-            masses += torch.tensor([self._tokens.mass(p, mask, samples) for p in (probs, after.exp())])
+            masses += torch.tensor([self._tokens.mass(p, ids, mask, samples) for p in (probs, after.exp())])
             divergence += torch.tensor([(probs * (before - after)).sum(-1)[mask].sum(), mask.sum()])
         ranks.add_up(masses)
         ranks.add_up(divergence)
