@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, SpaceHardware
 from huggingface_hub.errors import HFValidationError
 
 from hime_core.editing.profile import Profile
@@ -14,7 +14,7 @@ from hime_core.files import require_vacant, staged
 _CHECKOUT = Path(__file__).parent.parent
 _FILES = {"Space.md": "README.md", "app.py": "app.py", "requirements.txt": "requirements.txt", "LICENSE": "LICENSE"}
 _FOLDERS = ("hime_core", "hime_ui", "assets")
-HARDWARE = {"zero-gpu": "zero-a10g", "cpu": "cpu-basic"}
+HARDWARE = {"zero-gpu": SpaceHardware.ZERO_A10G, "cpu": SpaceHardware.CPU_BASIC}
 
 
 def stage(out: Path, profiles: Sequence[Path] = ()) -> None:

@@ -74,7 +74,7 @@ class VLM:
         return f"{self.quantize}, computing in {dtype}" if self.quantize else dtype
 
     @overload
-    def caption(
+    def caption(  # type: ignore[overload-overlap]  # a path is one photo, though a str is a sequence
         self,
         image: ImageLike,
         prompt: str = ...,
