@@ -27,10 +27,8 @@ class EvaluateTab:
     def __init__(self, studio: Studio, visit: gr.State, model: gr.Dropdown, controls: Controls) -> None:
         self._studio, self._visit, self._model, self._controls = studio, visit, model, controls
         with gr.Row():
-            self._run = gr.Dropdown([], label="Run", info="Shipped results for this model, and your own", elem_id="run")
-            self._arm = gr.Dropdown(
-                [], label="Setting", info="Choosing one also sets the sliders in Compare", scale=2, elem_id="arm"
-            )
+            self._run = _picker("Run", "Shipped results for this model, and your own", "run", scale=1)
+            self._arm = _picker("Setting", "Choosing one also sets the sliders in Compare", "arm", scale=2)
         self._status = gr.HTML(elem_id="evaluate-status")
         with gr.Accordion("Run or load an evaluation", open=False):
             self._upload = gr.UploadButton("Upload a run's scores.json", file_types=[".json"])
@@ -178,6 +176,11 @@ class EvaluateTab:
         except HimeError as error:
             return {self._status: parts.note(error, "error")}
         return update | {self._status: parts.note(f"The Compare tab now uses {setting.label}.")}
+
+
+def _picker(label: str, info: str, name: str, scale: int) -> gr.Dropdown:
+    """Takes any value: an event under way may still carry one from the list before."""
+    return gr.Dropdown([], label=label, info=info, allow_custom_value=True, scale=scale, min_width=260, elem_id=name)
 
 
 def _plot(name: str) -> gr.Plot:
