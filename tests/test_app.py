@@ -65,9 +65,10 @@ def test_the_last_slider_position_wins_and_visitors_stay_apart(browser, tiny_app
 def test_corrections_change_the_marks_and_not_the_text(page, samples):
     upload(page, samples[0].image)
     settled(page)
+    expect(page.locator("#boxes img")).to_be_visible()
     text = caption(page, "original").text_content()
     word = page.locator("#original mark.hallucinated").first.text_content()
-    own = next(w for w in re.findall(r"\b[a-z]{3,}\b", text) if not coco_vocabulary().category(w))
+    own = next(w for w in re.findall(r"\b[a-z]{4,}\b", text) if not coco_vocabulary().category(w))
     for typed in (word, own):
         page.get_by_label("Really in the photo").fill(typed)
         page.keyboard.press("Enter")

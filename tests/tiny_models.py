@@ -156,7 +156,7 @@ def save_tiny_detector(folder):
     with torch.no_grad():
         head.weight.zero_()
         head.bias.fill_(-20)
-        head.bias[names.index("dog")], head.bias[names.index("cat")] = torch.tensor([0.85, 0.15]).log()
+        head.bias[names.index("dog")], head.bias[names.index("cat")] = torch.tensor([0.75, 0.25]).log()
     model.save_pretrained(folder)
     tf.YolosImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
     return folder

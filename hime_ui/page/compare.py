@@ -107,7 +107,8 @@ class CompareTab:
         recorded = gr.on(triggers, self._record, settings, outputs, queue=False, **LATEST)
         recorded.then(self._caption, self._visit, [*marks, self._boxes, self._present], **LATEST)
         lists = [self._present, self._absent]
-        gr.on([box.input for box in lists], self._correct, [self._visit, *lists], marks, **LATEST)
+        # A word that is typed and entered fires no `input`.
+        gr.on([box.change for box in lists], self._correct, [self._visit, *lists], marks, **LATEST)
         return recorded
 
     def _start(self, visit: Visit, model: str, method: str | None = None, paper: bool = False) -> Values:
@@ -164,8 +165,7 @@ class CompareTab:
             return
         if photo.detection and not photo.boxes_shown:
             update[self._boxes] = with_boxes(photo.picture, photo.detection.boxes)
-            if photo.corrections is None:
-                update[self._present] = sorted(photo.detection.objects("present"))
+            update[self._present] = sorted(photo.detection.objects("present"))
         yield update
         photo.boxes_shown = visit.request is request or photo.boxes_shown
 
@@ -178,8 +178,8 @@ class CompareTab:
         }
 
     def _correct(self, visit: Visit, present: list[str], absent: list[str]) -> Any:
-        if (request := visit.request) is None or (photo := request.photo) is None:
-            return gr.skip()
+        if (request := visit.request) is None or (photo := request.photo) is None or not photo.boxes_shown:
+            return gr.skip()  # the lists are not yet this photo's
         photo.corrections = present or [], absent or []
         return self._marks(request, photo, texts) if (texts := photo.known(request)) else gr.skip()
 
