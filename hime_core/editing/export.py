@@ -59,9 +59,9 @@ def _locate(vlm: VLM, edit: Edit) -> dict[Site, tuple[Path, str]]:
 
 def _write_adapter(vlm: VLM, edit: Edit, folder: Path) -> None:
     names = {module: name for name, module in vlm.model.named_modules()}
-    tensors, targets = {}, []
-    for site, (shard, key) in _locate(vlm, edit).items():
-        b, a = edit.delta(site, read_weights(shard)[key])
+    weights, tensors, targets = vlm.checkpoint.weights(), {}, []
+    for site, (_, key) in _locate(vlm, edit).items():
+        b, a = edit.delta(site, weights[key])
         targets.append(names[getattr(vlm.layers[site.layer].mlp, site.matrix)])
         tensors[f"base_model.model.{targets[-1]}.lora_A.weight"] = a.contiguous().clone()
         tensors[f"base_model.model.{targets[-1]}.lora_B.weight"] = b.contiguous().clone()
