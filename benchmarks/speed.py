@@ -18,7 +18,10 @@ from benchmarks.plain_route import PlainRoute
 from hime_core import defaults
 from hime_core.comparison import CaptionMemo, Decoding, write_captions
 from hime_core.data.pairs import PairBuilder
+from hime_core.editing.capture import capture
+from hime_core.editing.fitting import encode_all
 from hime_core.evaluation.runner import read_answers
+from hime_core.models.forcing import caption_tokens, prefill
 from hime_core.objects.vocabulary import coco_vocabulary
 
 JOBS = ["fit", "compare", "evaluate"]
@@ -34,12 +37,27 @@ def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[fl
 
 def row(job: str, plain: float, ours: float, theirs: list[str] | None = None, texts: list[str] | None = None) -> None:
     same = f"{sum(a == b for a, b in zip(theirs, texts, strict=False))} of {len(theirs)}" if theirs and texts else ""
-    print(f"| {job} | {plain:.2f} | {ours:.3f} | {plain / ours:.1f} | {same} |", flush=True)
+    print(f"| {job} | {plain:.3f} | {ours:.3f} | {plain / ours:.2f} | {same} |", flush=True)
 
 
 def time_fit(vlm: hime.VLM, plain: PlainRoute, paired: list[hime.Sample]) -> None:
     slow, fast = timed(plain.fit, paired)[0], timed(hime.fit, vlm, paired, with_grounded=False)[0]
     row(f"fit `hime`, a pair (of {len(paired)})", slow / len(paired), fast / len(paired))
+    batch = paired[:16]
+    queries = encode_all(vlm, batch, defaults.PROMPT)
+    sides = [s.truthful or "" for s in batch], [s.hallucinated or "" for s in batch]
+
+    @torch.no_grad()
+    def bare() -> None:
+        with vlm.editing():
+            prefix = prefill(vlm, queries)
+            for texts in sides:
+                prefix.follow(*caption_tokens(vlm, texts))
+
+    forward, captured = (
+        min(timed(work)[0] for _ in range(2)) for work in (bare, partial(capture, vlm, queries, *sides))
+    )
+    row("capture beside a bare forward pass, a pair", forward / len(batch), captured / len(batch))
 
 
 def time_comparisons(vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, photos: list[Path]) -> None:
@@ -92,8 +110,9 @@ def main(
     plain = PlainRoute(vlm, Decoding(defaults.PROMPT, tokens, beams))
     builder = PairBuilder(samples, coco_vocabulary(), len, seed=0)
     paired = [replace(s, **pair._asdict()) for s in samples[photos + plain_photos :] if (pair := builder.swap(s))]
-    profile = hime.fit(vlm, paired[-1:] * 4, with_grounded=False)  # also pays for the process's first calls
-    vlm.caption(paired[-1].image, max_new_tokens=2)
+    profile = hime.fit(vlm, paired[-1:] * 8, with_grounded=False)  # also pays for the process's first calls
+    vlm.caption(paired[-1].image)
+    plain.caption(plain.original, paired[-1].image)
     if vlm.checkpoint.revision and not tiled:
         profile = hime.shipped_profile(vlm.identity)
     print(f"{model}, {vlm.precision}, {vlm.device}\n\n| job | plain, s | ours, s | ratio | same captions |")

@@ -19,13 +19,15 @@ from hime_core.models.forcing import caption_tokens, prefill
 from hime_core.models.sharing import shared_inputs
 
 TOKENS = 8
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # a GPU brings in the Triton kernel and the CUDA graphs
+torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(scope="module", params=[*FAMILIES, "idefics3-tiled", *PORTS])
 def family(request, samples, tmp_path_factory):
     name, _, tiled = request.param.partition("-")
     folder = (save_tiny_port if name in PORTS else save_tiny_model)(name, tmp_path_factory.mktemp(name))
-    vlm = hime.load(folder, tiled=bool(tiled), device="cpu", dtype=torch.float32)
+    vlm = hime.load(folder, tiled=bool(tiled), device=DEVICE, dtype=torch.float32)
     plain = Plain(folder, vlm.identity.image_settings)
     his, differences = plain.algorithm_1(samples)
     return SimpleNamespace(vlm=vlm, profile=hime.fit(vlm, samples), plain=plain, his=his, differences=differences)
@@ -41,7 +43,7 @@ def dense_operators(edit):
 def caption_logits(vlm, sample, edit):
     with vlm.editing([edit]):
         hidden = prefill(vlm, [vlm.encode(sample.image)]).follow(*caption_tokens(vlm, [sample.truthful]))
-        return vlm.model.get_output_embeddings()(hidden)[0].double()
+        return vlm.model.get_output_embeddings()(hidden)[0].double().cpu()
 
 
 def test_his_equals_the_paper(family):
@@ -120,6 +122,28 @@ def test_drafts_change_no_caption(family, samples):
     original, edited = vlm.generate([query] * 2, [None, edit], 3 * TOKENS)
     for drafts in ([original], [edited], ["a dog", edited[:20] + original]):
         assert vlm.generate([query], [edit], 3 * TOKENS, drafts=drafts) == [edited]
+
+
+def test_steps_of_fixed_shape_change_no_caption(family, samples, monkeypatch):
+    """What a CUDA graph records, here simply called."""
+    vlm, edit = family.vlm, family.profile.edit(method="random", k=2, strength=0.3, weighting="uniform")
+    queries = [vlm.encode(sample.image, "Say " + "more " * n) for n in (0, 3) for sample in samples[:2]]
+
+    def captions(recorder):
+        monkeypatch.setattr(vlm, "_recorder", recorder)
+        texts = vlm.generate(queries[1:3], [None, edit], 2 * TOKENS) + vlm.generate(queries, [edit], TOKENS)
+        texts += vlm.generate(queries[1:3], [edit], TOKENS, num_beams=3)
+        return texts + vlm.generate(queries[2:3], [edit], 2 * TOKENS, drafts=[texts[1][:25], texts[0]])
+
+    assert captions(vlm._recorder or SimpleNamespace(replayer=lambda step: iter(step, None))) == captions(None)
+
+
+def test_photos_seen_together_have_the_features_they_have_alone(family, samples):
+    encoder = family.vlm.encoder
+    photos = [encoder._process(sample.image, "Hi") for sample in samples]
+    together = encoder._see(photos)
+    for photo in photos:
+        torch.testing.assert_close(together[photo.key], encoder._see([photo])[photo.key], atol=1e-4, rtol=1e-4)
 
 
 def test_an_evaluation_holds_every_methods_captions(family, held_out_file, tmp_path):

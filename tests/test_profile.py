@@ -162,7 +162,9 @@ def test_the_feature_cache_is_bounded_and_keeps_uploads_off_the_disk(monkeypatch
     cache, computed = features.FeatureCache("model"), []
 
     def get(photo, persist):
-        cache.get({"x": torch.tensor([photo])}, lambda: computed.append(photo) or {"y": torch.zeros(100)}, persist)
+        if cache.get(key := cache.key({"x": torch.tensor([photo])}), persist) is None:
+            computed.append(photo)
+            cache.put(key, {"y": torch.zeros(100)}, persist)
 
     for photo in (1, 1, 2, 3, 1):
         get(photo, persist=False)

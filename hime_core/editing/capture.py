@@ -39,19 +39,27 @@ def capture(vlm: VLM, queries: Sequence[Query], *sides: Sequence[str]) -> list[C
     """For each list in `sides`, capture its captions, the nth one following the nth query."""
     with vlm.editing():
         prompt: dict[int, _Rows] = {}
-        prompt_mask = vlm.encoder.collate(queries)["attention_mask"].bool()
+        tokens = [caption_tokens(vlm, texts) for texts in sides]
+        lengths = torch.tensor([len(query) for query in queries], device=vlm.device)
+        prompt_mask = torch.arange(max(map(len, queries)), 0, -1, device=vlm.device) <= lengths[:, None]
         with _watching(vlm, prompt_mask, prompt_mask, prompt.__setitem__):
             prefix = prefill(vlm, queries)
         captures = []
-        for texts in sides:
-            ids, mask = caption_tokens(vlm, texts)
+        for ids, mask in tokens:
             keys = torch.cat([prompt_mask, mask], dim=1)
             layers: list[tuple[torch.Tensor, torch.Tensor]] = []
             with _watching(vlm, mask, keys, partial(_join, layers, prompt, keys)):
                 prefix.follow(ids, mask)
             counts, features = zip(*layers, strict=True)
-            captures.append(Capture(torch.stack(counts, 1).cpu(), torch.stack(features, 2).cpu()))
-        return captures
+            captures.append(Capture(torch.stack(counts, 1), torch.stack(features, 2)))
+    return [_checked(found) for found in captures]
+
+
+def _checked(found: Capture) -> Capture:
+    """Last of all, since reading a value waits for the GPU."""
+    if broken := (~found.features.isfinite()).any((0, 1, 3)).nonzero().tolist():
+        raise HimeError(f"Layer {broken[0][0]} gave values that are not finite; load the model in bf16 or fp32.")
+    return Capture(found.counts.cpu(), found.features.cpu())
 
 
 def _join(
@@ -71,8 +79,6 @@ def _join(
     without_sink = columns.scatter(1, keys.long().argmax(1, keepdim=True), 0.0)
     weights = torch.stack([columns, without_sink, keys.float()], dim=1)
     features = weights / weights.sum(-1, keepdim=True) @ torch.cat([before.hidden, rows.hidden], dim=1).float()
-    if not features.isfinite().all():
-        raise HimeError(f"Layer {index} gave values that are not finite; load the model in bf16 or fp32.")
     layers.append((counts, features))
 
 

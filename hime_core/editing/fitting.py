@@ -16,7 +16,7 @@ from hime_core.editing.provenance import CalibrationPhoto, Provenance
 from hime_core.editing.settings import PairStyle
 from hime_core.editing.subspaces import Subspace, leading_directions
 from hime_core.errors import HimeError
-from hime_core.models.inputs import Query
+from hime_core.models.inputs import Query, Shown
 from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.progress import batches
@@ -111,7 +111,7 @@ def _styles(samples: Sequence[Sample], asked: Sequence[Any]) -> list[PairStyle]:
 
 
 def encode_all(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[Query]:
-    return [vlm.encode(sample.image, prompt, persist=not sample.private) for sample in samples]
+    return vlm.encode_all([Shown(sample.image, prompt, not sample.private) for sample in samples])
 
 
 def _own_captions(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[str]:
@@ -153,7 +153,7 @@ def _fit_pairs(
     truthful, hallucinated, differences = zip(*ranks.joined(captured), strict=True)
     p, q = torch.cat(truthful).double().numpy(), torch.cat(hallucinated).double().numpy()
     scores = LayerScores(his.his(p.sum(0), q.sum(0)), *his.interval(p, q, seed))
-    return scores, [leading_directions(pooled) for pooled in torch.cat(differences).unbind(1)]
+    return scores, [leading_directions(pooled, vlm.device) for pooled in torch.cat(differences).unbind(1)]
 
 
 def _gather(

@@ -7,6 +7,9 @@ import torch
 
 from hime_core.defaults import RANK
 
+_SEARCHED = 4 * RANK
+_ITERATIONS = 6
+
 
 class Subspace(NamedTuple):
     """Directions in order of importance, so that any k is a slice."""
@@ -20,14 +23,27 @@ class Subspace(NamedTuple):
         return self.read if self.write is None else self.write
 
 
-def leading_directions(differences: torch.Tensor) -> Subspace:
+def leading_directions(differences: torch.Tensor, device: torch.device) -> Subspace:
     """The top right singular vectors of each layer's (pairs, width) matrix; input (pairs, layers, width)."""
-    directions, values = [], []
-    for matrix in differences.unbind(1):
-        _, singular, right = torch.linalg.svd(matrix.double(), full_matrices=False)
-        directions.append(right[:RANK].float())
-        values.append(singular[:RANK].float())
-    return Subspace(torch.stack(directions), torch.stack(values))
+    layers = [top_singular(precise(matrix, device))[1:] for matrix in differences.unbind(1)]
+    values, directions = (torch.stack(part).float().cpu() for part in zip(*layers, strict=True))
+    return Subspace(directions, values)
+
+
+def precise(matrix: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """In float64, on `device` if it has that."""
+    return matrix.to(device if device.type == "cuda" else "cpu").double()
+
+
+def top_singular(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The first RANK rows of U^T, S and V^T, by subspace iteration. Exact for a side of up to `_SEARCHED`."""
+    noise = np.random.RandomState(0).standard_normal((matrix.shape[1], min(_SEARCHED, *matrix.shape)))
+    basis = torch.linalg.qr(matrix @ torch.from_numpy(noise).to(matrix)).Q
+    for _ in range(_ITERATIONS if min(matrix.shape) > _SEARCHED else 0):
+        basis = torch.linalg.qr(matrix @ (matrix.T @ basis)).Q
+    across, small = torch.linalg.qr(matrix.T @ basis)
+    v, values, u = (part.to(matrix) for part in torch.linalg.svd(small.cpu()))  # a GPU is slow at so small an SVD
+    return u[:RANK] @ basis.T, values[:RANK], v.T[:RANK] @ across.T
 
 
 def random_directions(depth: int, width: int, seed: int) -> Subspace:

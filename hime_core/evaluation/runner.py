@@ -19,7 +19,7 @@ from hime_core.evaluation.journal import Journal
 from hime_core.evaluation.manifest import MANIFEST, ArmRecord, Manifest, PhotoRecord
 from hime_core.evaluation.results import ORIGINAL, Results
 from hime_core.files import PathLike, write_text
-from hime_core.models.inputs import Query
+from hime_core.models.inputs import Query, Shown
 from hime_core.models.vlm import VLM, check_decoding
 from hime_core.progress import Bar, slices
 
@@ -77,9 +77,8 @@ def evaluate(
                 queries: dict[str, Query] = {}
                 for name, edit in arms.items():
                     todo = missing(ranks.mine(batch), name)
-                    queries |= {
-                        q.id: vlm.encode(q.image, q.prompt, persist=not q.private) for q in todo if q.id not in queries
-                    }
+                    shown = {q.id: Shown(q.image, q.prompt, not q.private) for q in todo if q.id not in queries}
+                    queries |= zip(shown, vlm.encode_all(list(shown.values())), strict=True)
                     texts = vlm.answer([queries[q.id] for q in todo], edit, tokens, num_beams) if todo else []
                     if new := dict(ranks.joined([(q.id, text) for q, text in zip(todo, texts, strict=True)])):
                         Journal(out / ANSWERS).append({"arm": name, "id": key, "text": t} for key, t in new.items())

@@ -34,9 +34,9 @@ def _grouped_attention(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """SDPA's own grouped-query path takes one head at a time, which on a CPU costs as much as the rest of a step."""
+    """Heads that share keys decode together. SDPA would take them one at a time, or copy the keys for each."""
     rows, heads, tokens, size = query.shape
-    if tokens > 1 or query.device.type != "cpu":
+    if tokens > 1:
         return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **kwargs)
     groups = query.reshape(rows, key.shape[1], -1, size)
     output = torch.nn.functional.scaled_dot_product_attention(groups, key, value, attention_mask, scale=scaling)

@@ -7,7 +7,7 @@ import torch
 
 from hime_core.models.families import positions
 
-_LONGEST_GUESS = 12
+LONGEST_GUESS = 12
 
 
 def guess(drafts: Sequence[list[int]], written: list[int]) -> list[int]:
@@ -20,7 +20,7 @@ def guess(drafts: Sequence[list[int]], written: list[int]) -> list[int]:
                 length += 1
             if length >= max(best[0], 1):  # of equal matches, the newest draft's
                 best = length, draft[end:]
-    return best[1][: min(_LONGEST_GUESS, 2 + 2 * best[0])]
+    return best[1][: min(LONGEST_GUESS, 2 + 2 * best[0])]
 
 
 def drafted_greedy(

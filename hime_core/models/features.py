@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,36 +31,45 @@ class FeatureCache:
     def __init__(self, model_key: str) -> None:
         self._model_key = model_key
         self._memory: OrderedDict[str, Features] = OrderedDict()
-        self._in_memory = 0
+        self._in_memory, self._lock = 0, threading.Lock()
         self._written = DISK_BYTES  # so that the first write prunes
         self.folder = Path(os.environ.get("HIME_CACHE") or platformdirs.user_cache_path("hime")) / "features"
 
-    def get(self, pixels: Mapping[str, torch.Tensor], compute: Callable[[], Features], persist: bool) -> Features:
-        """Only `persist` reaches the disk: datasets ask for it, and a visitor's upload never does."""
+    def key(self, pixels: Mapping[str, torch.Tensor]) -> str:
         digest = hashlib.sha256(self._model_key.encode())
         for name, tensor in sorted(pixels.items()):
             digest.update(f"{name}{tuple(tensor.shape)}".encode())
             digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
-        key = digest.hexdigest()[:32]
-        if key not in self._memory:
-            self._memory[key] = self._stored(self.folder / key, compute) if persist else compute()
-            self._in_memory += _size(self._memory[key])
-        self._memory.move_to_end(key)
-        while self._in_memory > MEMORY_BYTES and len(self._memory) > 1:
-            self._in_memory -= _size(self._memory.popitem(last=False)[1])
-        return self._memory[key]
+        return digest.hexdigest()[:32]
 
-    def _stored(self, path: Path, compute: Callable[[], Features]) -> Features:
-        with suppress(OSError, SafetensorError):
-            return load(path.read_bytes())
-        features = compute()
-        with suppress(OSError):  # a full or read-only disk costs time, never the result
-            with staged(path) as draft:
-                draft.write_bytes(save(features))
-            self._written += _size(features)
-            if self._written > DISK_BYTES // 16:
-                self._prune()
-        return features
+    def get(self, key: str, persist: bool) -> Features | None:
+        """Only `persist` reaches the disk: datasets ask for it, and a visitor's upload never does."""
+        features = self._memory.get(key)
+        if features is None and persist:
+            with suppress(OSError, SafetensorError):
+                features = load((self.folder / key).read_bytes())
+        return features and self._remembered(key, features)
+
+    def put(self, key: str, features: Features, persist: bool) -> None:
+        self._remembered(key, features)
+        if persist:
+            with suppress(OSError):  # a full or read-only disk costs time, never the result
+                with staged(self.folder / key) as draft:
+                    draft.write_bytes(save(features))
+                with self._lock:
+                    self._written += _size(features)
+                    if self._written > DISK_BYTES // 16:
+                        self._prune()
+
+    def _remembered(self, key: str, features: Features) -> Features:
+        with self._lock:
+            if key not in self._memory:
+                self._memory[key] = features
+                self._in_memory += _size(features)
+            self._memory.move_to_end(key)
+            while self._in_memory > MEMORY_BYTES and len(self._memory) > 1:
+                self._in_memory -= _size(self._memory.popitem(last=False)[1])
+            return self._memory[key]
 
     def _prune(self) -> None:
         self._written = kept = 0

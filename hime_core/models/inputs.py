@@ -1,18 +1,33 @@
 """Turning photos and prompts into a model's inputs, with image features in place of pixels."""
 
 import inspect
-from collections.abc import Sequence
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
+from hime_core.data.images import ImageLike, file_digest, load_image
 from hime_core.defaults import MAX_PROMPT_CHARACTERS
 from hime_core.errors import HimeError
 from hime_core.models.features import FeatureCache, Features
+from hime_core.progress import slices
+
+_PHOTOS_A_GPU_BATCH = 16
+_REMEMBERED_FILES = 4096
+
+
+class Shown(NamedTuple):
+    image: ImageLike
+    prompt: str
+    persist: bool = False  # whether its features may be kept on disk
 
 
 @dataclass(frozen=True)
@@ -33,14 +48,56 @@ class _ImageOutput(ModelOutput):
     deepstack_features: Any = None
 
 
+class _Prepared(NamedTuple):
+    tokens: dict[str, torch.Tensor]
+    layout: dict[str, torch.Tensor]
+    key: str  # in the feature cache
+    pixels: dict[str, torch.Tensor]
+    features: Features | None
+
+
 class Encoder:
     def __init__(self, model: Any, processor: Any, image_settings: dict[str, Any], model_key: str) -> None:
         self._model, self._processor, self._image_settings = model, processor, image_settings
         self._cache = FeatureCache(model_key)
         self._vision_inputs = set(inspect.signature(model.base_model.get_image_features).parameters)
+        self._files: dict[tuple[str, str], _Prepared] = {}  # by digest and prompt, without pixels or features
+        self._lock = threading.Lock()
 
-    def encode(self, image: Image.Image, prompt: str, persist: bool) -> Query:
+    def encode(self, shown: Sequence[Shown], turn: Callable[[], AbstractContextManager[None]]) -> list[Query]:
+        """`turn` gives this thread the model. A GPU sees photos in batches, while threads open and store them."""
+        queries = []
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            for batch in slices(shown, _PHOTOS_A_GPU_BATCH if self._model.device.type == "cuda" else 1):
+                spread: Any = pool.map if len(batch) > 1 else map
+                prepared: list[_Prepared] = list(spread(self._prepare, batch))
+                features = {p.key: p.features for p in prepared if p.features}
+                if unseen := {p.key: p for p in prepared if p.key not in features}:
+                    with turn():
+                        seen = self._see(list(unseen.values()))
+                    lasting = {p.key for p, photo in zip(prepared, batch, strict=True) if photo.persist}
+                    list(spread(self._cache.put, seen, seen.values(), [key in lasting for key in seen]))
+                    features |= seen
+                queries += [Query(p.tokens, p.layout, features[p.key]) for p in prepared]
+        return queries
+
+    def _prepare(self, shown: Shown) -> _Prepared:
+        image, prompt, persist = shown
         self._check(prompt)
+        path = Path(image) if isinstance(image, str | os.PathLike) else None
+        name = (file_digest(path), prompt) if path and path.is_file() else None
+        if name and (known := self._files.get(name)) and (features := self._cache.get(known.key, persist)):
+            return known._replace(features=features)
+        prepared = self._process(image, prompt)
+        if name:
+            with self._lock:
+                self._files[name] = prepared._replace(pixels={})
+                if len(self._files) > _REMEMBERED_FILES:
+                    del self._files[next(iter(self._files))]
+        return prepared._replace(features=self._cache.get(prepared.key, persist))
+
+    def _process(self, source: ImageLike, prompt: str) -> _Prepared:
+        image = load_image(source)
         message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
         text = self._processor.apply_chat_template([message], add_generation_prompt=True)
         bos = self._processor.tokenizer.bos_token
@@ -56,10 +113,12 @@ class Encoder:
             raise HimeError(f"The model cannot take this {image.width} x {image.height} photo: {error}") from error
         pixels = {name: value for name, value in inputs.items() if name in self._vision_inputs}
         shape = inputs["input_ids"].shape
-        return Query(
+        return _Prepared(
             tokens={name: value[0] for name, value in inputs.items() if name not in pixels and value.shape == shape},
             layout={name: value for name, value in pixels.items() if not name.startswith("pixel_")},
-            features=self._cache.get(pixels, lambda: self._see(pixels), persist),
+            key=self._cache.key(pixels),
+            pixels=pixels,
+            features=None,
         )
 
     def collate(self, queries: Sequence[Query]) -> dict[str, Any]:
@@ -91,15 +150,24 @@ class Encoder:
                 raise HimeError(f"The prompt contains {token.content}, which the model reserves; leave it out.")
 
     @torch.no_grad()
-    def _see(self, pixels: dict[str, torch.Tensor]) -> Features:
-        model = self._model
-        moved = {
-            name: value.to(model.device, model.dtype if value.is_floating_point() else value.dtype)
-            for name, value in pixels.items()
-        }
-        output = model.base_model.get_image_features(**moved, return_dict=True)
-        pooled = output.pooler_output
-        features = {"stacked": pooled} if torch.is_tensor(pooled) else {"pooled": torch.cat(list(pooled))}
-        for n, level in enumerate(getattr(output, "deepstack_features", None) or []):
-            features[f"deep.{n}"] = torch.cat(list(level))
-        return {name: tensor.cpu().contiguous() for name, tensor in features.items()}
+    def _see(self, photos: Sequence[_Prepared]) -> dict[str, Features]:
+        """Photos of one layout pass together, and each has an equal share of the output."""
+        model, seen = self._model, {}
+        alike: dict[str, list[_Prepared]] = {}
+        for photo in photos:
+            form = [photo.layout[n].tolist() if n in photo.layout else value.shape for n, value in photo.pixels.items()]
+            alike.setdefault(repr(form), []).append(photo)
+        for group in alike.values():
+            pixels = {name: torch.cat([p.pixels[name].to(model.device) for p in group]) for name in group[0].pixels}
+            cast = {
+                name: value.to(model.dtype) if value.is_floating_point() else value for name, value in pixels.items()
+            }
+            output = model.base_model.get_image_features(**cast, return_dict=True)
+            pooled = output.pooler_output
+            features = {"stacked": pooled} if torch.is_tensor(pooled) else {"pooled": torch.cat(list(pooled))}
+            for n, level in enumerate(getattr(output, "deepstack_features", None) or []):
+                features[f"deep.{n}"] = torch.cat(list(level))
+            for index, photo in enumerate(group):
+                shares = {name: tensor.chunk(len(group))[index] for name, tensor in features.items()}
+                seen[photo.key] = {name: share.to("cpu", copy=True).contiguous() for name, share in shares.items()}
+        return seen

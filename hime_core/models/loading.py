@@ -49,6 +49,7 @@ def load(
 
 def _open(checkpoint: Checkpoint, **options: Any) -> tuple[Any, Any]:
     folder = checkpoint.folder
+    options["use_kernels"] = False  # on a GPU they are code from the Hub, missing offline, and for inference only
     try:
         if port := find_port(checkpoint):
             (model, report), processor = port.open(checkpoint, **options)

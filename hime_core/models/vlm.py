@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, overload
@@ -12,16 +12,17 @@ import torch
 from transformers import StoppingCriteria
 
 from hime_core import defaults
-from hime_core.data.images import ImageLike, load_image
+from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit, applied
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.errors import HimeError, is_out_of_memory
 from hime_core.models import families
 from hime_core.models.attention import attending, decoding_attention
 from hime_core.models.checkpoint import Checkpoint
-from hime_core.models.drafting import drafted_greedy
+from hime_core.models.drafting import LONGEST_GUESS, drafted_greedy
+from hime_core.models.graphs import recorder_for, replaying
 from hime_core.models.hardware import free_bytes
-from hime_core.models.inputs import Encoder, Query
+from hime_core.models.inputs import Encoder, Query, Shown
 from hime_core.models.kv import reserved_cache
 from hime_core.models.packing import PackedLayers
 from hime_core.models.sharing import shared_inputs
@@ -63,6 +64,8 @@ class VLM:
         key = f"{checkpoint.fingerprint}/{self.precision}"
         self.encoder = Encoder(model, processor, self.identity.image_settings, key)
         self._lock, self._packed = threading.RLock(), PackedLayers(model)
+        self._recorder = recorder_for(model, quantize)
+        self._reply_tokenizer = copy.deepcopy(self.tokenizer)  # its options would else reach another thread's prompt
 
     @property
     def device(self) -> torch.device:
@@ -108,14 +111,15 @@ class VLM:
         return [
             text
             for batch in batches(image, defaults.BATCH_SIZE, "Captioning")
-            for text in self.answer([self.encode(photo, prompt) for photo in batch], edit, max_new_tokens, num_beams)
+            for text in self.answer(self.encode_all([Shown(p, prompt) for p in batch]), edit, max_new_tokens, num_beams)
         ]
 
     def encode(self, image: ImageLike, prompt: str = defaults.PROMPT, *, persist: bool = False) -> Query:
         """Run the vision tower, or take its output from the cache. With `persist`, the cache is also on disk."""
-        picture = load_image(image)
-        with self._lock, self._packed.in_use():
-            return self.encoder.encode(picture, prompt, persist)
+        return self.encode_all([Shown(image, prompt, persist)])[0]
+
+    def encode_all(self, shown: Sequence[Shown]) -> list[Query]:
+        return self.encoder.encode(shown, self.editing)
 
     def answer(self, queries: Sequence[Query], edit: Edit | None, max_new_tokens: int, num_beams: int = 1) -> list[str]:
         """Answer any number of queries under one edit, in batches that fit in memory."""
@@ -160,11 +164,12 @@ class VLM:
                 if on_text:  # under beam search, each row's best candidate so far
                     on_text(texts(ids[:: len(ids) // len(queries)]))
 
-            drafted = None
-            if drafts and alike and len(queries) == 1 and not any(inputs["cache"].is_sliding):
+            drafted, windowed = None, any(inputs["cache"].is_sliding)
+            if drafts and alike and len(queries) == 1 and not windowed:
                 drafted = partial(drafted_greedy, [self.answer_ids(draft) for draft in drafts], inputs)
-            return texts(
-                self.model.generate(
+            recorder, width = None if windowed else self._recorder, 1 + LONGEST_GUESS * bool(drafted)
+            with replaying(recorder, self.model, inputs, width) if recorder else nullcontext():
+                ids = self.model.generate(
                     **inputs,
                     custom_generate=drafted,
                     max_new_tokens=max_new_tokens,
@@ -172,7 +177,7 @@ class VLM:
                     do_sample=False,
                     stopping_criteria=[_Watcher(report)],
                 )
-            )
+            return texts(ids)
 
     @contextmanager
     def editing(self, edits: Sequence[Edit | None] = ()) -> Iterator[None]:
@@ -185,7 +190,8 @@ class VLM:
 
     def answer_ids(self, text: str) -> list[int]:
         """The tokens of `text` as the start of the model's reply."""
-        return self.tokenizer(self._reply_lead + text, add_special_tokens=False, split_special_tokens=True).input_ids
+        reply = self._reply_lead + text
+        return self._reply_tokenizer(reply, add_special_tokens=False, split_special_tokens=True).input_ids
 
     def save_processor(self, folder: Path) -> None:
         """With the image settings in use as its defaults."""

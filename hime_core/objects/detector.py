@@ -24,7 +24,9 @@ class Detector:
         folder = find_checkpoint(model).folder
         announce(f"Loading {model}")
         try:
-            self._model = AutoModelForObjectDetection.from_pretrained(folder, trust_remote_code=False)
+            self._model = AutoModelForObjectDetection.from_pretrained(
+                folder, trust_remote_code=False, use_kernels=False
+            )
             self._processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         except (ValueError, OSError) as error:
             raise HimeError(f"{model} does not load as an object detector: {first_line(error)}") from error
