@@ -11,22 +11,24 @@ pytest.importorskip("triton")
 
 
 def compare_with_torch():
-    from hime_core.editing.attention_kernel import reduce_attention
-    from hime_core.editing.attention_maps import attend_and_reduce
+    from hime_core.editing import attention_kernel, attention_maps
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
-    for heads, kv_heads, tokens, length, size in [(4, 2, 37, 37, 12), (2, 2, 5, 70, 32)]:
-        query = 2 * torch.randn(2, heads, tokens, size, device=device)
-        key = torch.randn(2, kv_heads, length, size, device=device)
-        keys = torch.arange(length, device=device) >= torch.tensor([[0], [3]], device=device)  # left padding
+    for heads, kv_heads, tokens, length, size, padding in [(4, 2, 77, 77, 12, 66), (2, 2, 5, 70, 128, 3)]:
+        query = 2 * torch.randn(2, tokens, heads, size, device=device).transpose(1, 2)
+        key, value = torch.randn(2, 2, kv_heads, length, size, device=device)
+        keys = torch.arange(length, device=device) >= torch.tensor([[0], [padding]], device=device)
         allowed = torch.ones(tokens, length, dtype=torch.bool, device=device).tril(length - tokens) & keys[:, None]
         real = keys[:, -tokens:, None] & keys[:, None]
-        counts, columns = reduce_attention(query, key, allowed, real, size**-0.5)
-        _, expected = attend_and_reduce(query, key, key, allowed, real, size**-0.5)
-        assert torch.equal(counts.sum(1), real.sum((1, 2)))
-        assert (counts - expected[0]).abs().sum() <= 2  # an entry may fall across a bin's edge
-        torch.testing.assert_close(columns, expected[1], atol=1e-4, rtol=1e-4)
+        (output, (counts, columns)), (expected, reduced) = (
+            path.attend_and_reduce(query, key, value, allowed, real, size**-0.5)
+            for path in (attention_kernel, attention_maps)
+        )
+        assert (counts - reduced[0]).abs().sum() <= 2  # an entry may fall across a bin's edge
+        torch.testing.assert_close(columns, reduced[1], atol=1e-4, rtol=1e-4)
+        rows = keys[:, None, -tokens:, None]
+        torch.testing.assert_close(output * rows, expected * rows, atol=1e-4, rtol=1e-4)
 
 
 def test_the_kernel_equals_the_torch_path():
@@ -35,17 +37,23 @@ def test_the_kernel_equals_the_torch_path():
     subprocess.run([sys.executable, __file__], env=os.environ | interpreted | paths, check=True)
 
 
-def test_the_kernel_compiles_for_an_h100(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "pointers"),
+    [("attend_kernel", "bf16 bf16 i8 i32 fp32 bf16 bf16"), ("reduce_kernel", "bf16 bf16 i8 fp32 i32 fp32")],
+)
+def test_the_kernels_compile_for_an_h100(name, pointers, tmp_path, monkeypatch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from hime_core.editing import attention_kernel as kernel
+    from hime_core.editing import attention_kernel
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {"SIZE": 128, "WIDTH": 128, "BLOCK": kernel.BLOCK, "BINS": kernel.BINS, "SLOTS": kernel.SLOTS}
-    types = "*bf16 *bf16 *i8 *i8 *fp32 *i32 *fp32 i32 i32 i32 i32 fp32".split() + ["constexpr"] * len(constants)
-    signature = dict(zip(kernel.reduce_kernel.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(kernel.reduce_kernel, signature, constants)
+    kernel = getattr(attention_kernel, name)
+    known = {"SIZE": 128, "WIDTH": 128, "BLOCK": 64, "BINS": attention_kernel.BINS, "SLOTS": attention_kernel.SLOTS}
+    constants = {key: value for key, value in known.items() if key in kernel.arg_names}
+    signature = dict.fromkeys(kernel.arg_names, "i32") | {"scale": "fp32"} | dict.fromkeys(constants, "constexpr")
+    signature |= {key: f"*{dtype}" for key, dtype in zip(kernel.arg_names, pointers.split(), strict=False)}
+    source = triton.compiler.ASTSource(kernel, signature, constants)
     assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 
 

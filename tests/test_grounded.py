@@ -8,7 +8,7 @@ import torch
 
 from hime_core.editing import grounded
 from hime_core.editing.edit import applied
-from hime_core.editing.object_mass import PERSON_WEIGHT, REPEAT_WEIGHT, ObjectTokens
+from hime_core.editing.object_mass import NEAR_MISS, PERSON_WEIGHT, WINDOW, ObjectTokens
 from hime_core.editing.profile import GROUNDED_STEP
 from hime_core.models.forcing import caption_tokens, prefill
 from hime_core.objects.vocabulary import coco_vocabulary
@@ -16,28 +16,43 @@ from hime_core.objects.vocabulary import coco_vocabulary
 
 def test_mass_is_sorted_into_absent_present_and_vague(vlm, samples):
     sample = replace(samples[0], objects=frozenset({"dog", "person"}), unsure=frozenset({"cat"}))
-    ids, mask = caption_tokens(vlm, ["a dog"])
-    probs = torch.zeros(1, 2, len(vlm.tokenizer))
-    for word, probability in {"dog": 0.1, "person": 0.2, "cat": 0.3, "kite": 0.05, "object": 0.01}.items():
+    ids, mask = caption_tokens(vlm, ["a a a dog" + " a" * WINDOW])
+    assert ids.shape[1] == WINDOW + 4
+    probs = torch.zeros(*ids.shape, len(vlm.tokenizer))
+    for word, probability in {"dog": 0.1, "person": 0.02, "cat": 0.3, "kite": 0.005, "object": 0.01}.items():
         probs[0, :, vlm.answer_ids(word)] = probability
+
+    def count(*windows):
+        return sum(math.log(1 + mass / NEAR_MISS) / math.log(1 + 1 / NEAR_MISS) for mass in windows)
+
     mass = ObjectTokens(vlm, coco_vocabulary()).mass(probs, ids, mask, [sample])
-    expected = [2 * 0.05, 0.1 + 0.1 * REPEAT_WEIGHT + 2 * 0.2 * PERSON_WEIGHT, 2 * 0.01]
-    assert [float(value) for value in mass] == pytest.approx(expected)
+    present = count(3 * 0.1) + PERSON_WEIGHT * count(WINDOW * 0.02, 4 * 0.02)  # the dog, until it is named
+    expected = [count(WINDOW * 0.005, 4 * 0.005), present, (WINDOW + 4) * 0.01]
+    assert [float(value) for value in mass] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_crowd_of_like_photos_counts_for_less(samples):
+    labels = [{"sink"}] * 10 + [{"sink", "kite"}] * 10 + [{"car", "person"}] + [{"person"}] * 79
+    weights = grounded.photo_weights([replace(samples[0], objects=frozenset(names)) for names in labels])
+    crowded = grounded.CROWD / ((10 + 10 / 2) / 100)
+    assert [weights[index] for index in (0, 10, 20, 99)] == pytest.approx([crowded, crowded, 1, 1])
 
 
 @pytest.mark.parametrize("weighting", ["his", "uniform"])
 def test_a_small_step_lowers_the_objective_by_the_predicted_amount(vlm, profile, samples, weighting):
     queries, texts = [vlm.encode(sample.image) for sample in samples], [sample.truthful for sample in samples]
+    tokens, weights = ObjectTokens(vlm, coco_vocabulary()), [1.0, 0.25] * 4
     statistics = grounded.Statistics(vlm, coco_vocabulary())
     for part in (slice(0, 3), slice(3, None)):
-        statistics.add(queries[part], texts[part], samples[part], seeds=[1, 2])
+        statistics.add(queries[part], texts[part], samples[part], weights[part], seeds=range(len(texts[part])))
     fitted = replace(profile, subspaces={"grounded": statistics.solve()})
     prefix, (ids, mask) = prefill(vlm, queries), caption_tokens(vlm, texts)
 
     def objective(edit):
         with applied(vlm.layers, [edit]):
-            probs = vlm.model.get_output_embeddings()(prefix.follow(ids, mask)).softmax(-1)
-        h, t, v = map(math.log, ObjectTokens(vlm, coco_vocabulary()).mass(probs, ids, mask, samples))
+            probs = vlm.model.get_output_embeddings()(prefix.follow(ids, mask)).softmax(-1)[:, :, tokens.watched]
+        h, t = (math.log(counts @ torch.tensor(weights)) for counts in tokens.objects(probs, ids, mask, samples))
+        v = math.log(tokens.vague(probs, mask))
         return h - grounded.PRESENT * t + grounded.VAGUE * v
 
     edit = fitted.edit("grounded", k=4, layers=range(3), strength=0.001, weighting=weighting)

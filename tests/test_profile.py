@@ -164,7 +164,9 @@ def test_the_feature_cache_is_bounded_and_keeps_uploads_off_the_disk(monkeypatch
     def get(photo, persist):
         if cache.get(key := cache.key({"x": torch.tensor([photo])}), persist) is None:
             computed.append(photo)
-            cache.put(key, {"y": torch.zeros(100)}, persist)
+            made = cache.put(key, {"y": torch.zeros(100)})
+            if persist:
+                cache.persist(key, made)
 
     for photo in (1, 1, 2, 3, 1):
         get(photo, persist=False)

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import warnings
 from pathlib import Path
 
@@ -19,6 +20,7 @@ ImageLike = Image.Image | PathLike
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".gif", ".bmp", ".tif", ".tiff")
 LONGEST_SIDE = 2048  # the most that any supported processor keeps
+THREADS = min(8, os.cpu_count() or 1)  # that open photos at once
 
 
 def load_image(source: ImageLike) -> Image.Image:

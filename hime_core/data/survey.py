@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from hime_core.data.datasets import Sample
-from hime_core.data.images import file_digest, sketch
+from hime_core.data.images import THREADS, file_digest, sketch
 from hime_core.errors import HimeError
 from hime_core.progress import batches
 
@@ -26,11 +27,10 @@ class Survey(NamedTuple):
 
 
 def survey(photos: Iterable[Path]) -> Survey:
-    found = {
-        path: _examine(path, file_digest(path))
-        for batch in batches(list(dict.fromkeys(photos)), 64, "Checking photos")
-        for path in batch
-    }
+    found: dict[Path, Marks | str] = {}
+    with ThreadPoolExecutor(THREADS) as pool:
+        for batch in batches(list(dict.fromkeys(photos)), 64, "Checking photos"):
+            found |= zip(batch, pool.map(lambda path: _examine(path, file_digest(path)), batch), strict=True)
     problems = [result for result in found.values() if isinstance(result, str)]
     if problems and len(problems) == len(found):
         raise HimeError(f"None of the {len(found)} photos can be read: {problems[0]}")

@@ -64,11 +64,9 @@ def _attention(
 ) -> tuple[torch.Tensor, Reduced]:
     allowed = attention_mask[:, 0] == 0
     if query.is_cuda and not softcap and torch.cuda.get_device_capability(query.device)[0] >= 8 and find_spec("triton"):
-        from hime_core.editing.attention_kernel import reduce_attention
+        from hime_core.editing import attention_kernel
 
-        reduced = reduce_attention(query, key, allowed, _real.get(), scaling)
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, allowed[:, None], scale=scaling)
+        output, reduced = attention_kernel.attend_and_reduce(query, key, value, allowed, _real.get(), scaling)
     else:
         output, reduced = attend_and_reduce(query, key, value, allowed, _real.get(), scaling, softcap)
     return output.transpose(1, 2).contiguous(), reduced

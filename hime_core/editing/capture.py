@@ -78,8 +78,8 @@ def _join(
     columns[:, : before.columns.shape[1]] += before.columns
     without_sink = columns.scatter(1, keys.long().argmax(1, keepdim=True), 0.0)
     weights = torch.stack([columns, without_sink, keys.float()], dim=1)
-    features = weights / weights.sum(-1, keepdim=True) @ torch.cat([before.hidden, rows.hidden], dim=1).float()
-    layers.append((counts, features))
+    shares = (weights / weights.sum(-1, keepdim=True)).tensor_split([before.hidden.shape[1]], dim=2)
+    layers.append((counts, shares[0] @ before.hidden.float() + shares[1] @ rows.hidden.float()))
 
 
 @contextmanager

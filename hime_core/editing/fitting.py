@@ -1,6 +1,8 @@
 """The one slow step: from calibration photos to a profile."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from itertools import islice
 from typing import Any, get_args
 
 import torch
@@ -60,14 +62,16 @@ def fit(
     samples = checked.keep(samples)
     photos = [CalibrationPhoto(image_id=s.image_id, **checked.readable[s.image]._asdict()) for s in samples]
     with_grounded = with_grounded and all(sample.objects is not None for sample in samples)
-    captions = _own_captions(vlm, samples, prompt) if with_grounded or "own" in styles else []
+    tokens = grounded.CAPTION_TOKENS if with_grounded else defaults.NEW_TOKENS
+    captions = _own_captions(vlm, samples, prompt, tokens) if with_grounded or "own" in styles else []
+    openings = [vlm.tokenizer.decode(vlm.answer_ids(text)[: defaults.NEW_TOKENS]).strip() for text in captions]
     builder = PairBuilder(samples, coco_vocabulary(), lambda text: len(vlm.answer_ids(text)), seed)
 
     scores: dict[PairStyle, LayerScores] = {}
     subspaces: dict[str, Subspace] = {}
     counts: dict[PairStyle, int] = {}
     for style in styles:
-        built = _build_pairs(style, samples, captions, builder)[:max_pairs]
+        built = _build_pairs(style, samples, openings, builder)[:max_pairs]
         scores[style], directions = _fit_pairs(vlm, built, prompt, seed, f"Capturing {style} pairs")
         subspaces |= zip(pair_subspaces(style), directions, strict=True)
         counts[style] = len(built)
@@ -79,9 +83,11 @@ def fit(
             "vague": grounded.VAGUE,
             "damping": grounded.DAMPING,
             "step": GROUNDED_STEP,
-            "repeat_weight": object_mass.REPEAT_WEIGHT,
+            "near_miss": object_mass.NEAR_MISS,
+            "crowd": grounded.CROWD,
+            "window": object_mass.WINDOW,
             "person_weight": object_mass.PERSON_WEIGHT,
-            "caption_tokens": defaults.NEW_TOKENS,
+            "caption_tokens": grounded.CAPTION_TOKENS,
         }
     provenance = Provenance(
         model=vlm.identity,
@@ -111,15 +117,19 @@ def _styles(samples: Sequence[Sample], asked: Sequence[Any]) -> list[PairStyle]:
 
 
 def encode_all(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[Query]:
-    return vlm.encode_all([Shown(sample.image, prompt, not sample.private) for sample in samples])
+    return list(_encode_each(vlm, samples, prompt))
 
 
-def _own_captions(vlm: VLM, samples: Sequence[Sample], prompt: str) -> list[str]:
+def _encode_each(vlm: VLM, samples: Sequence[Sample], prompt: str) -> Generator[Query, None, None]:
+    return vlm.encode_each([Shown(sample.image, prompt, not sample.private) for sample in samples])
+
+
+def _own_captions(vlm: VLM, samples: Sequence[Sample], prompt: str, tokens: int) -> list[str]:
     return ranks.joined(
         [
             text
             for batch in batches(ranks.mine(samples), defaults.BATCH_SIZE, "Captioning")
-            for text in vlm.answer(encode_all(vlm, batch, prompt), None, defaults.NEW_TOKENS)
+            for text in vlm.answer(encode_all(vlm, batch, prompt), None, tokens)
         ]
     )
 
@@ -145,11 +155,12 @@ def _fit_pairs(
 ) -> tuple[LayerScores, list[Subspace]]:
     pairs = sorted(pairs, key=lambda item: len(item[1].hallucinated))  # like lengths together waste less on padding
     longest = len(encode_all(vlm, [pairs[-1][0]], prompt)[0]) + len(vlm.answer_ids(pairs[-1][1].hallucinated))
-    captured = []
-    for batch in batches(ranks.mine(pairs), min(_CAPTURE_ROWS, vlm.rows_that_fit(longest, copies=6)), description):
-        queries = encode_all(vlm, [sample for sample, _ in batch], prompt)
-        true, false = capture(vlm, queries, *zip(*(pair for _, pair in batch), strict=True))
-        captured.append((true.counts, false.counts, true.features - false.features))
+    pairs, captured = list(ranks.mine(pairs)), []
+    with closing(_encode_each(vlm, [sample for sample, _ in pairs], prompt)) as queries:
+        for batch in batches(pairs, min(_CAPTURE_ROWS, vlm.rows_that_fit(longest, copies=6)), description):
+            sides = zip(*(pair for _, pair in batch), strict=True)
+            true, false = capture(vlm, list(islice(queries, len(batch))), *sides)
+            captured.append((true.counts, false.counts, true.features - false.features))
     truthful, hallucinated, differences = zip(*ranks.joined(captured), strict=True)
     p, q = torch.cat(truthful).double().numpy(), torch.cat(hallucinated).double().numpy()
     scores = LayerScores(his.his(p.sum(0), q.sum(0)), *his.interval(p, q, seed))
@@ -160,11 +171,13 @@ def _gather(
     vlm: VLM, samples: Sequence[Sample], captions: list[str], prompt: str, vocabulary: Vocabulary, seed: int
 ) -> grounded.Statistics:
     statistics = grounded.Statistics(vlm, vocabulary)
-    spoken = [(index, *pair) for index, pair in enumerate(zip(samples, captions, strict=True)) if pair[1]]
-    longest = len(encode_all(vlm, samples[:1], prompt)[0]) + defaults.NEW_TOKENS
+    weighted = zip(samples, captions, grounded.photo_weights(samples), strict=True)
+    spoken = [(index, sample, text, weight) for index, (sample, text, weight) in enumerate(weighted) if text]
+    longest = len(encode_all(vlm, samples[:1], prompt)[0]) + grounded.CAPTION_TOKENS
     rows = min(_GRADIENT_ROWS, vlm.rows_that_fit(longest, copies=8))
     for batch in batches(spoken[ranks.rank() :: ranks.count()], rows, "Taking gradients"):
-        indices, photos, texts = zip(*batch, strict=True)
-        for_fisher = [index for index in indices if index < grounded.FISHER_CAPTIONS_PER_DIMENSION * vlm.identity.width]
-        statistics.add(encode_all(vlm, photos, prompt), texts, photos, [seed * len(samples) + i for i in for_fisher])
+        indices, photos, texts, weights = zip(*batch, strict=True)
+        thorough = [i for i in indices if i < grounded.THOROUGH_CAPTIONS_PER_DIMENSION * vlm.identity.width]
+        seeds = [seed * len(samples) + index for index in thorough]
+        statistics.add(encode_all(vlm, photos, prompt), texts, photos, weights, seeds)
     return statistics

@@ -1,4 +1,4 @@
-"""`grounded`, this project's extension: directions from where the model puts probability on absent objects.
+"""`grounded`, this project's extension: directions from where the model comes near to naming absent objects.
 
 One natural-gradient step on `log H - PRESENT log T + VAGUE log V`, cut to low rank. See docs/method.md.
 """
@@ -12,9 +12,8 @@ import torch
 
 from hime_core import ranks
 from hime_core.data.datasets import Sample
-from hime_core.defaults import RANK
 from hime_core.editing.object_mass import Mass, ObjectTokens
-from hime_core.editing.subspaces import Subspace
+from hime_core.editing.subspaces import Subspace, precise, top_singular
 from hime_core.errors import HimeError
 from hime_core.models.forcing import caption_tokens, prefill
 from hime_core.models.inputs import Query
@@ -22,10 +21,22 @@ from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import Bar
 
-PRESENT = 0.7
-VAGUE = 0.15
-DAMPING = 1.0  # of the mean eigenvalue
-FISHER_CAPTIONS_PER_DIMENSION = 0.375  # F settles long before the gradients do, and costs a backward pass
+PRESENT = 0.8
+VAGUE = 0.08
+DAMPING = 0.3  # of the mean eigenvalue
+CAPTION_TOKENS = 128
+CROWD = 0.015  # of the photos; more alike than that share their weight
+# The Fisher matrix and the vague words settle long before the objects do, and each costs a backward pass.
+THOROUGH_CAPTIONS_PER_DIMENSION = 0.25
+
+
+def photo_weights(samples: Sequence[Sample]) -> list[float]:
+    """Less than 1 for photos whose labels many others have. A crowd of bathrooms would teach "sink sink sink"."""
+    things = [(sample.objects or frozenset()) - {"person"} for sample in samples]
+    names = sorted(frozenset().union(*things))
+    labels = torch.nn.functional.normalize(torch.tensor([[float(name in own) for name in names] for own in things]))
+    likeness = (labels @ (labels.T @ labels) * labels).sum(1) / len(samples)  # the mean squared cosine to all photos
+    return (CROWD / likeness.clamp(min=CROWD)).tolist()
 
 
 class Statistics:
@@ -40,10 +51,15 @@ class Statistics:
         self.positions = torch.zeros(2, device=vlm.device)  # in the covariance, and in the Fisher matrix
 
     def add(
-        self, queries: Sequence[Query], captions: Sequence[str], samples: Sequence[Sample], seeds: Sequence[int]
+        self,
+        queries: Sequence[Query],
+        captions: Sequence[str],
+        samples: Sequence[Sample],
+        weights: Sequence[float],
+        seeds: Sequence[int],
     ) -> None:
-        """The first captions, one for each of `seeds`, also count towards the Fisher matrix."""
-        vlm = self._vlm
+        """The first captions, one for each of `seeds`, also count towards the Fisher matrix and the vague words."""
+        vlm, tokens, head = self._vlm, self._tokens, self._vlm.model.get_output_embeddings()
         ids, mask = caption_tokens(vlm, captions)
         dtype = torch.bfloat16 if vlm.model.dtype == torch.bfloat16 else torch.float32  # fp16 would overflow
         outputs: list[torch.Tensor] = []
@@ -56,25 +72,35 @@ class Statistics:
             with ExitStack() as hooks:
                 for layer in vlm.layers:
                     hooks.enter_context(layer.mlp.down_proj.register_forward_hook(keep))
-                log_probs = vlm.model.get_output_embeddings()(prefix.follow(ids, mask)).float().log_softmax(-1)
-            probs = log_probs.exp()
+                hidden = prefix.follow(ids, mask)
+            probs = head(hidden.detach()).float().softmax(-1)
             if not probs.isfinite().all():
                 raise HimeError("The model gave probabilities that are not finite; load it in bf16 or fp32.")
+            # A log-probability's gradient is its token's row less the expected row, so no pass needs the whole head.
+            moved = hidden.float() - hidden.detach().float()
+            drift = (moved * (probs.to(head.weight.dtype) @ head.weight)).sum(-1)
+            watched = probs[:, :, tokens.watched] * (
+                1 + moved @ head.weight[tokens.watched].float().T - drift[..., None]
+            )
             ys = [output.detach()[mask].to(dtype) for output in outputs]
 
             def gradients(objective: torch.Tensor) -> list[torch.Tensor]:
                 return [g[mask].to(dtype) for g in torch.autograd.grad(objective, outputs, retain_graph=True)]
 
-            for index, mass in enumerate(self._tokens.mass(probs, ids, mask, samples)):
+            masses = [counts @ probs.new_tensor(weights) for counts in tokens.objects(watched, ids, mask, samples)]
+            if seeds:
+                masses.append(tokens.vague(watched[: len(seeds)], mask[: len(seeds)]))
+            for index, mass in enumerate(masses):
                 self.totals[index] += mass.detach()
                 _accumulate(self.moments[index], gradients(mass), ys)
             _accumulate(self.covariance, ys, ys)
             self.positions += torch.stack([mask.sum(), mask[: len(seeds)].sum()])
             if seeds:
-                cumulative = probs[: len(seeds)].detach().cumsum(-1)
+                cumulative = probs[: len(seeds)].cumsum(-1)
                 draws = torch.tensor(np.array([np.random.default_rng(seed).random(ids.shape[1]) for seed in seeds]))
                 sampled = torch.searchsorted(cumulative, draws.to(cumulative)[..., None] * cumulative[..., -1:])
-                fs = gradients(log_probs.gather(-1, sampled)[mask[: len(seeds)]].sum())
+                log_probs = (moved[: len(seeds)] * head.weight[sampled[..., 0]]).sum(-1) - drift[: len(seeds)]
+                fs = gradients(log_probs[mask[: len(seeds)]].sum())
                 _accumulate(self.fisher, fs, fs)
 
     def solve(self) -> Subspace:
@@ -86,13 +112,11 @@ class Statistics:
         scales = 1 / self.totals.clamp(min=1e-12)
         layers = []
         for layer in Bar(ranks.mine(range(len(self.fisher))), desc="Solving layers"):
-            m_h, m_t, m_v = (self.moments[:, layer] * scales[:, None, None]).cpu().double()
-            whiten_in = _inverse_root(self.covariance[layer] / self.positions[0])
-            whiten_out = _inverse_root(self.fisher[layer] / self.positions[1])
-            u, values, vh = torch.linalg.svd(whiten_out @ (m_h - PRESENT * m_t + VAGUE * m_v) @ whiten_in)
-            read = vh[:RANK] @ whiten_in
-            write = (whiten_out @ u[:, :RANK] * values[:RANK]).T
-            layers.append((read, values[:RANK], write))
+            m_h, m_t, m_v = precise(self.moments[:, layer] * scales[:, None, None], self._vlm.device)
+            whiten_in = _whitener(precise(self.covariance[layer] / self.positions[0], self._vlm.device))
+            whiten_out = _whitener(precise(self.fisher[layer] / self.positions[1], self._vlm.device))
+            u, values, v = top_singular(whiten_out @ (m_h - PRESENT * m_t + VAGUE * m_v) @ whiten_in.T)
+            layers.append([part.cpu() for part in (v @ whiten_in, values, values[:, None] * u @ whiten_out)])
         return Subspace(*(torch.stack(part).float() for part in zip(*ranks.joined(layers), strict=True)))
 
 
@@ -101,6 +125,8 @@ def _accumulate(sums: torch.Tensor, left: list[torch.Tensor], right: list[torch.
         total += a.T @ b
 
 
-def _inverse_root(matrix: torch.Tensor) -> torch.Tensor:
-    values, vectors = torch.linalg.eigh(matrix.cpu().double())
-    return vectors * (values.clamp(min=0) + DAMPING * values.mean()).rsqrt() @ vectors.T
+def _whitener(matrix: torch.Tensor) -> torch.Tensor:
+    """`R`, such that `R^T R` is the damped matrix's inverse."""
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    root = torch.linalg.cholesky(matrix + DAMPING * matrix.diagonal().mean() * identity)
+    return torch.linalg.solve_triangular(root, identity, upper=False)

@@ -1,5 +1,6 @@
-"""How much probability a model puts on absent objects, present objects and vague words along a caption."""
+"""How near a model comes to naming absent objects, present objects and vague words along a caption."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,9 @@ from hime_core.evaluation.fluency import HEDGES, VAGUE_WORDS
 from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 
-# Recall gains nothing from naming an object again and little from "person", which is nearly always found.
-REPEAT_WEIGHT = 0.25
-PERSON_WEIGHT = 0.25
+PERSON_WEIGHT = 0.25  # nearly always found, so recall gains little from it
+WINDOW = 64  # tokens; a late mention does not make up for an early one, which a short caption would need
+NEAR_MISS = 0.04  # above this probability an object's count flattens, so that near misses teach as much as mentions
 
 
 class Mass(NamedTuple):
@@ -36,27 +37,38 @@ class ObjectTokens:
         self._ids = torch.tensor(list(found), device=vlm.device)
         self._category = torch.tensor(list(found.values()), device=vlm.device)
         vague = _single_tokens(vlm, dict.fromkeys(sorted(VAGUE_WORDS | HEDGES), ""))
-        self._vague = torch.tensor(list(vague), dtype=torch.long, device=vlm.device)
+        self.watched = torch.tensor([*found, *vague], device=vlm.device)
 
     def mass(self, probs: torch.Tensor, ids: torch.Tensor, mask: torch.Tensor, samples: Sequence[Sample]) -> Mass:
-        """Sum `probs`, the next-token distribution after each token of the captions `ids`, over the batch."""
+        """Sum over a batch. `probs` is the next-token distribution after each token of the captions `ids`."""
+        probs = probs[:, :, self.watched]
+        absent, present = self.objects(probs, ids, mask, samples)
+        return Mass(absent.sum(), present.sum(), self.vague(probs, mask))
+
+    def objects(
+        self, probs: torch.Tensor, ids: torch.Tensor, mask: torch.Tensor, samples: Sequence[Sample]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each caption's soft count of absent and of present objects, from the `probs` of the watched tokens."""
         present = self._table([sample.objects or frozenset() for sample in samples])
         absent = (1 - present) * (1 - self._table([sample.unsure for sample in samples]))
         present = present * (1 - (1 - PERSON_WEIGHT) * self._table([frozenset({"person"})]))
-        said = torch.zeros(*ids.shape, len(self._categories), device=ids.device)
-        said.index_add_(2, self._category, (ids[:, :, None] == self._ids).float())
-        novelty = torch.where(said.cumsum(1) > 0, REPEAT_WEIGHT, 1.0)[:, :, self._category]
-        objects = probs[:, :, self._ids] * mask[:, :, None]
-        return Mass(
-            absent=(objects * absent).sum(),
-            present=(objects * present * novelty).sum(),
-            vague=(probs[:, :, self._vague] * mask[:, :, None]).sum(),
-        )
+        said = self._by_category((ids[:, :, None] == self._ids).float()).cumsum(1) > 0
+        # Once an object is named, naming it again is copying and says nothing of the photo.
+        chances = self._by_category(probs[:, :, : len(self._ids)]) * (mask[:, :, None] & ~said)
+        by_window = torch.stack([window.sum(1) for window in chances.split(WINDOW, dim=1)], dim=1)
+        counts = (by_window / NEAR_MISS).log1p() / math.log1p(1 / NEAR_MISS)
+        return (counts * absent).sum((1, 2)), (counts * present).sum((1, 2))
+
+    def vague(self, probs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return (probs[:, :, len(self._ids) :] * mask[:, :, None]).sum()
+
+    def _by_category(self, by_token: torch.Tensor) -> torch.Tensor:
+        return by_token.new_zeros(*by_token.shape[:2], len(self._categories)).index_add(2, self._category, by_token)
 
     def _table(self, sets: list[frozenset[str]]) -> torch.Tensor:
-        """(rows, 1, object tokens): 1 where the token's category is in the row's set."""
+        """(rows, 1, categories): 1 where the category is in the row's set."""
         rows = [[float(name in names) for name in self._categories] for names in sets]
-        return torch.tensor(rows, device=self._ids.device)[:, None, self._category]
+        return torch.tensor(rows, device=self._ids.device)[:, None]
 
 
 def _single_tokens(vlm: VLM, words: dict[str, str]) -> dict[int, str]:

@@ -87,6 +87,6 @@ def untuned(method: Method, depth: int, family: str) -> Setting:
     if method == "nullu":
         return Setting(method=method, k=4, layers=from_layer(16, depth), weighting="uniform", target="down")
     if method == "grounded":
-        return Setting(method=method, k=16, layers=from_layer(16, depth), strength=2, target="down")
+        return Setting(method=method, k=32, layers=from_layer(16, depth), strength=1.5, target="down")
     paper = preset(family)
     return Setting(method=method, k=paper.k, layers=from_layer(paper.first_layer, depth))

@@ -19,7 +19,7 @@ from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import batches
 
-KL_LIMIT = 0.1  # nats a token; edits far beyond it begin to repeat themselves
+KL_LIMIT = 0.15  # nats a token; edits far beyond it begin to repeat themselves
 _ROWS = 8
 
 
@@ -33,10 +33,10 @@ class Shift(NamedTuple):
 
     @property
     def loss(self) -> float:
-        """Lower is better: less on absent objects, at a steep price for whatever else is lost."""
-        lost = max(0.0, -math.log(self.present))
+        """Lower is better: less on absent objects and more on present ones, at a steep price for whatever is lost."""
+        lost = -math.log(self.present) * (8 if self.present < 1 else 2)
         vaguer = max(0.0, math.log(self.vague / (1 + VAGUE_TOLERANCE)))
-        return math.log(self.absent) + 8 * lost + 2 * vaguer + 10 * max(0.0, self.kl - KL_LIMIT)
+        return math.log(self.absent) + lost + 2 * vaguer + 10 * max(0.0, self.kl - KL_LIMIT)
 
 
 class Screen:

@@ -128,7 +128,7 @@ def _axes(profile: Profile, start: Setting) -> list[list[dict[str, Any]]]:
 
     weighting = vary("weighting", "his", "uniform")
     if start.method == "grounded":
-        return [vary("strength", 0.5, 1, 1.5, 2.5), vary("k", 8, 32), layers(10, 22), weighting]
+        return [vary("strength", 0.5, 1, 2), vary("k", 8, 16), layers(10, 22), weighting]
     sources = vary("pairs", *profile.pair_styles) if start.method != "random" else []
     rest = [vary("k", 1, 2, 10, 32), layers(10, 20, 26), vary("strength", 0.25, 0.5)]
     if start.method == "hime":

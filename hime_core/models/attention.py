@@ -1,10 +1,11 @@
 """Swapping the decoder's attention for a while, and the kind that decodes fastest."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -19,6 +20,11 @@ def attending(config: Any, implementation: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = before
+
+
+def without_cudnn() -> AbstractContextManager[Any]:
+    """cuDNN's attention plans anew for every length, which takes longer than a caption's attention does."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def decoding_attention(config: Any) -> str:

@@ -48,20 +48,18 @@ class FeatureCache:
         if features is None and persist:
             with suppress(OSError, SafetensorError):
                 features = load((self.folder / key).read_bytes())
-        return features and self._remembered(key, features)
+        return features and self.put(key, features)
 
-    def put(self, key: str, features: Features, persist: bool) -> None:
-        self._remembered(key, features)
-        if persist:
-            with suppress(OSError):  # a full or read-only disk costs time, never the result
-                with staged(self.folder / key) as draft:
-                    draft.write_bytes(save(features))
-                with self._lock:
-                    self._written += _size(features)
-                    if self._written > DISK_BYTES // 16:
-                        self._prune()
+    def persist(self, key: str, features: Features) -> None:
+        with suppress(OSError):  # a full or read-only disk costs time, never the result
+            with staged(self.folder / key) as draft:
+                draft.write_bytes(save(features))
+            with self._lock:
+                self._written += _size(features)
+                if self._written > DISK_BYTES // 16:
+                    self._prune()
 
-    def _remembered(self, key: str, features: Features) -> Features:
+    def put(self, key: str, features: Features) -> Features:
         with self._lock:
             if key not in self._memory:
                 self._memory[key] = features

@@ -3,7 +3,7 @@
 import inspect
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
-from hime_core.data.images import ImageLike, file_digest, load_image
+from hime_core.data.images import THREADS, ImageLike, file_digest, load_image
 from hime_core.defaults import MAX_PROMPT_CHARACTERS
 from hime_core.errors import HimeError
 from hime_core.models.features import FeatureCache, Features
@@ -64,22 +64,25 @@ class Encoder:
         self._files: dict[tuple[str, str], _Prepared] = {}  # by digest and prompt, without pixels or features
         self._lock = threading.Lock()
 
-    def encode(self, shown: Sequence[Shown], turn: Callable[[], AbstractContextManager[None]]) -> list[Query]:
-        """`turn` gives this thread the model. A GPU sees photos in batches, while threads open and store them."""
-        queries = []
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            for batch in slices(shown, _PHOTOS_A_GPU_BATCH if self._model.device.type == "cuda" else 1):
-                spread: Any = pool.map if len(batch) > 1 else map
-                prepared: list[_Prepared] = list(spread(self._prepare, batch))
-                features = {p.key: p.features for p in prepared if p.features}
-                if unseen := {p.key: p for p in prepared if p.key not in features}:
+    def encode(
+        self, shown: Sequence[Shown], turn: Callable[[], AbstractContextManager[None]]
+    ) -> Generator[Query, None, None]:
+        """`turn` gives this thread the model. While a GPU works, threads open the next photos and store the last."""
+        on_gpu = self._model.device.type == "cuda"
+        batches = slices(shown, _PHOTOS_A_GPU_BATCH if on_gpu else 1)
+        with ThreadPoolExecutor(THREADS) as pool:
+            spread: Any = pool.map if on_gpu and len(shown) > 1 else map
+            coming = spread(self._prepare, batches[0]) if batches else ()
+            for batch, following in zip(batches, [*batches[1:], ()], strict=False):
+                prepared: list[_Prepared] = list(coming)
+                found = {p.key: features for p in prepared if (features := p.features or self._cache.get(p.key, False))}
+                if unseen := {p.key: p for p in prepared if p.key not in found}:
                     with turn():
-                        seen = self._see(list(unseen.values()))
-                    lasting = {p.key for p, photo in zip(prepared, batch, strict=True) if photo.persist}
-                    list(spread(self._cache.put, seen, seen.values(), [key in lasting for key in seen]))
-                    features |= seen
-                queries += [Query(p.tokens, p.layout, features[p.key]) for p in prepared]
-        return queries
+                        found |= {key: self._cache.put(key, new) for key, new in self._see(unseen.values()).items()}
+                    for key in unseen.keys() & {p.key for p, one in zip(prepared, batch, strict=True) if one.persist}:
+                        pool.submit(self._cache.persist, key, found[key])
+                coming = spread(self._prepare, following)
+                yield from (Query(p.tokens, p.layout, found[p.key]) for p in prepared)
 
     def _prepare(self, shown: Shown) -> _Prepared:
         image, prompt, persist = shown
@@ -150,7 +153,7 @@ class Encoder:
                 raise HimeError(f"The prompt contains {token.content}, which the model reserves; leave it out.")
 
     @torch.no_grad()
-    def _see(self, photos: Sequence[_Prepared]) -> dict[str, Features]:
+    def _see(self, photos: Iterable[_Prepared]) -> dict[str, Features]:
         """Photos of one layout pass together, and each has an equal share of the output."""
         model, seen = self._model, {}
         alike: dict[str, list[_Prepared]] = {}

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from hime_core.editing.edit import Edit, applied
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.errors import HimeError, is_out_of_memory
 from hime_core.models import families
-from hime_core.models.attention import attending, decoding_attention
+from hime_core.models.attention import attending, decoding_attention, without_cudnn
 from hime_core.models.checkpoint import Checkpoint
 from hime_core.models.drafting import LONGEST_GUESS, drafted_greedy
 from hime_core.models.graphs import recorder_for, replaying
@@ -119,6 +119,9 @@ class VLM:
         return self.encode_all([Shown(image, prompt, persist)])[0]
 
     def encode_all(self, shown: Sequence[Shown]) -> list[Query]:
+        return list(self.encode_each(shown))
+
+    def encode_each(self, shown: Sequence[Shown]) -> Generator[Query, None, None]:
         return self.encoder.encode(shown, self.editing)
 
     def answer(self, queries: Sequence[Query], edit: Edit | None, max_new_tokens: int, num_beams: int = 1) -> list[str]:
@@ -185,7 +188,7 @@ class VLM:
         for edit in edits:
             if edit is not None:
                 edit.model.require_same(self.identity)
-        with self._lock, self._packed.in_use(), applied(self.layers, edits):
+        with self._lock, self._packed.in_use(), without_cudnn(), applied(self.layers, edits):
             yield
 
     def answer_ids(self, text: str) -> list[int]:

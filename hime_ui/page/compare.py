@@ -133,8 +133,7 @@ class CompareTab:
             return update | {self._status: parts.note(error, "error"), self._edited: ""}
         decoding = Decoding(values[self._prompt], values[self._tokens], values[self._beams])
         request = Request(model, profile, setting, visit.photo, decoding)
-        if request != visit.request:
-            visit.request = request
+        visit.request = request = visit.request if visit.request and request == visit.request else request
         if not visit.photo:
             update[self._status] = parts.note("Upload or paste a photo, or pick an example.")
         elif texts := visit.photo.known(request):
@@ -154,8 +153,7 @@ class CompareTab:
             yield gr.skip()
 
     def _serve(self, visit: Visit, request: Request, photo: Photo) -> Iterator[Values]:
-        edits = [None, request.edit()]
-        job = Job(lambda: photo.describe(self._studio.shelf, request, edits), wanted=lambda: visit.request is request)
+        job = Job(lambda: photo.describe(self._studio.shelf, request, request.arms), lambda: visit.request is request)
         for status in job:
             yield (self._marks(request, photo, job.partial) if job.partial else {}) | {self._status: parts.note(status)}
         try:

@@ -11,7 +11,7 @@ from hime_core.editing.settings import Setting
 from hime_core.errors import HimeError
 from hime_ui.page.background import Job
 from hime_ui.page.photo_input import PhotoInput
-from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Photo, Request, Studio, Visit
+from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Photo, Request, Studio
 
 
 def add_endpoint(studio: Studio) -> None:
@@ -29,10 +29,10 @@ def add_endpoint(studio: Studio) -> None:
             studio.require_listed(model)
             if not photo or not isinstance(setting, dict) or setting.keys() - Setting.model_fields.keys():
                 raise HimeError(f"Give a photo, and a setting with some of: {', '.join(Setting.model_fields)}.")
-            profile, opened = Visit().profile(studio, model), Photo(photo, load_image(photo))
+            profile, opened = studio.profile(model), Photo(photo, load_image(photo))
             decoding = Decoding(prompt, max_new_tokens, num_beams)
             request = Request(model, profile, profile.setting(**setting), opened, decoding)
-            job = Job(lambda: opened.describe(studio.shelf, request, [None, request.edit()]))
+            job = Job(lambda: opened.describe(studio.shelf, request, request.arms))
             for _ in job:
                 pass
             original, edited = job.result()

@@ -75,9 +75,8 @@ def serve(model: str | None, profile: Path | None, loading: Loading, port: int |
     if Config.zero_gpu:
         studio.shelf.stock(studio.models)
         studio.shelf = in_workers(studio.shelf)
-    else:
-        threading.Thread(target=_warm_up, args=(studio,), daemon=True).start()
-    build(studio).launch(
+    page = build(studio)
+    page.launch(
         server_name=host,
         server_port=port,
         share=share,
@@ -89,7 +88,11 @@ def serve(model: str | None, profile: Path | None, loading: Loading, port: int |
         run_history=False,
         enable_monitoring=False,
         ssr_mode=False,
+        prevent_thread_lock=True,
     )
+    if not Config.zero_gpu:  # only now, since its imports would hold up the server's own
+        threading.Thread(target=_warm_up, args=(studio,), daemon=True).start()
+    page.block_thread()
 
 
 def _warm_up(studio: Studio) -> None:

@@ -37,6 +37,11 @@ class Studio:
             self.profiles[self.first_model] = Profile.load(profile)
         self.models = list(dict.fromkeys([self.first_model, *self.profiles, *(KNOWN_MODELS if local else ())]))
 
+    def profile(self, model: str) -> Profile:
+        if model not in self.profiles:
+            raise HimeError(f"{model} has no profile yet; make or upload one in the Calibrate tab.")
+        return self.profiles[model]
+
     def require_listed(self, model: str) -> None:
         if not self.local and model not in self.models:
             raise HimeError("Choose one of the listed models.")
@@ -56,7 +61,7 @@ class Photo:
 
     def known(self, request: "Request") -> list[str] | None:
         """Both captions, if showing them needs no model."""
-        memo, edits = self.memos.get((request.model, request.decoding)), [None, request.edit()]
+        memo, edits = self.memos.get((request.model, request.decoding)), request.arms
         if memo is None or memo.missing(edits) or (found := self._evidence(request.model)) is None:
             return None
         return None if found.disputed(texts := memo.captions(edits)) else texts
@@ -103,6 +108,11 @@ class Request:
     photo: Photo | None
     decoding: Decoding
 
+    @cached_property
+    def arms(self) -> list[Edit | None]:
+        """The original, and the edit."""
+        return [None, self.edit()]
+
     def edit(self, **changes: Any) -> Edit:
         return self.profile.edit(**dict(self.setting) | changes)
 
@@ -118,9 +128,7 @@ class Visit:
     cancelled: set[str] = field(default_factory=set)  # the tabs whose Cancel button was pressed
 
     def profile(self, studio: Studio, model: str) -> Profile:
-        if found := self.profiles.get(model) or studio.profiles.get(model):
-            return found
-        raise HimeError(f"{model} has no profile yet; make or upload one in the Calibrate tab.")
+        return self.profiles.get(model) or studio.profile(model)
 
     def current(self) -> Request:
         if self.request is None:
