@@ -115,7 +115,7 @@ def test_the_evaluate_tab_loads_and_extends_a_run_and_sets_the_sliders(cli, tiny
     expect(page.locator("#invented")).to_contain_text("Most often invented")
     page.get_by_label("The path of a dataset").fill(str(held_out_file))
     page.get_by_role("button", name="Evaluate the setting of the Compare tab").click()
-    expect(page.locator("#scores")).to_contain_text("grounded k=16")
+    expect(page.locator("#scores")).to_contain_text("grounded k=32")
     choose(page, "arm", "hime k=7 layers=0:2")
     expect(page.locator("#evaluate-status")).to_contain_text("now uses hime k=7")
     open_tab(page, "Compare")
@@ -173,7 +173,7 @@ def test_the_page_works_by_keyboard_and_fits_a_laptop(page):
     settled(page)
     page.locator("#k input[type=range]").focus()
     page.keyboard.press("ArrowLeft")
-    expect(page.locator("#his-chart")).to_contain_text("with k = 15")
+    expect(page.locator("#his-chart")).to_contain_text("with k = 31")
     for part in ("photo", "original", "edited", "his-chart"):
         expect(page.locator(f"#{part}")).to_be_in_viewport()
 

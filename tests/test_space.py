@@ -67,7 +67,7 @@ def test_a_space_does_its_gpu_work_in_forked_workers_and_keeps_visitors_to_its_l
         expect(page.get_by_label("Merged checkpoint")).to_have_count(0)
 
         open_tab(page, "Layers")
-        expect(page.locator("#words tr")).to_have_count(17)
+        expect(page.locator("#words tr")).to_have_count(33)
         page.get_by_role("button", name="Measure this pair").click()
         expect(page.get_by_role("alert")).to_contain_text("Each caption of the pair needs")
 
