@@ -54,7 +54,9 @@ def _as_seen(image: Image.Image) -> Image.Image:
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode != "CMYK":
         image = image.convert("RGB")
-    image.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.LANCZOS)
+    if (scale := LONGEST_SIDE / max(image.size)) < 1:  # `thumbnail` can round a panorama's height to 0
+        width, height = (max(1, round(side * scale)) for side in image.size)
+        image = image.resize((width, height), Image.Resampling.LANCZOS, reducing_gap=2.0)
     if icc and icc[16:20].strip() == image.mode.encode():  # the header names the profile's colour space
         srgb = ImageCms.createProfile("sRGB")
         image = ImageCms.profileToProfile(image, io.BytesIO(icc), srgb, outputMode="RGB") or image

@@ -77,8 +77,8 @@ def evaluate(
                 queries: dict[str, Query] = {}
                 for name, edit in arms.items():
                     todo = missing(ranks.mine(batch), name)
-                    shown = {q.id: Shown(q.image, q.prompt, not q.private) for q in todo if q.id not in queries}
-                    queries |= zip(shown, vlm.encode_all(list(shown.values())), strict=True)
+                    if shown := {q.id: Shown(q.image, q.prompt, not q.private) for q in todo if q.id not in queries}:
+                        queries |= zip(shown, vlm.encode_all(list(shown.values())), strict=True)
                     texts = vlm.answer([queries[q.id] for q in todo], edit, tokens, num_beams) if todo else []
                     if new := dict(ranks.joined([(q.id, text) for q, text in zip(todo, texts, strict=True)])):
                         Journal(out / ANSWERS).append({"arm": name, "id": key, "text": t} for key, t in new.items())

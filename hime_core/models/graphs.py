@@ -34,7 +34,7 @@ class Recorder:
         yield output
         graph = torch.cuda.CUDAGraph()
         with self._aside():
-            graph.capture_begin(self._last and self._last.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(self._last.pool() if self._last else None, capture_error_mode="thread_local")
             try:
                 output = step()
             finally:

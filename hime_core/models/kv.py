@@ -11,6 +11,7 @@ _ALIGNMENT = 16  # CUDA's attention would pad a mask of any other width, in ever
 
 
 class _ReservedLayer(DynamicLayer):
+    stores: list[torch.Tensor]
     slots: torch.Tensor | None = None
 
     def __init__(self, capacity: int) -> None:
