@@ -1,5 +1,6 @@
 """Edit a vision-language model's MLP weights so that it names fewer objects that are not in the picture."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from hime_core.models.loading import load as load
     from hime_core.models.vlm import VLM as VLM
     from hime_core.objects.detector import Detector as Detector
+
+# Huge pages for large tensors: a batch's logits are new memory at every token, and small pages are slow to map.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Names resolve on first use, so that scoring and `hime --help` never wait for torch.
 _HOMES = {

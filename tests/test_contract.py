@@ -16,7 +16,6 @@ from hime_core.editing.settings import METHODS
 from hime_core.evaluation.runner import read_answers
 from hime_core.models.checkpoint import find_checkpoint
 from hime_core.models.forcing import caption_tokens, prefill
-from hime_core.models.sharing import shared_inputs
 
 TOKENS = 8
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # a GPU brings in the Triton kernel and the CUDA graphs
@@ -160,8 +159,18 @@ def test_questions_that_share_a_photo_get_the_answers_they_get_alone(family, sam
     vlm, edit = family.vlm, family.profile.edit(method="random", k=8, weighting="uniform")
     prompts = ["Is there a dog?", "Is there a very long traffic light in the image?"]
     queries = [vlm.encode(sample.image, prompt) for prompt in prompts for sample in samples[:3]]
-    assert shared_inputs(vlm.model, vlm.encoder, queries, TOKENS) is not None
     assert vlm.answer(queries, edit, TOKENS) == [vlm.answer([query], edit, TOKENS)[0] for query in queries]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("prompts", [["Say"], ["Say", "Say a lot more"]])
+def test_prompts_read_in_chunks_and_once_for_all_edits_change_no_answer(family, samples, monkeypatch, prompts, beams):
+    vlm = family.vlm
+    queries = [vlm.encode(s.image, prompt + " now" * n) for prompt in prompts for n, s in enumerate(samples[:3])]
+    edits = [None, *(family.profile.edit("random", k=8, layers=(first, 3), weighting="uniform") for first in (2, 1))]
+    alone = [[vlm.generate([query] * 2, [edit] * 2, TOKENS, beams)[0] for query in queries] for edit in edits]
+    monkeypatch.setattr("hime_core.models.prompts._CPU_TOKENS", 2 * len(queries[-1]))
+    assert list(vlm.answer_under_each(queries, edits, TOKENS, beams)) == alone
 
 
 def test_an_edit_touches_only_the_decoder_and_leaves_nothing_behind(family):

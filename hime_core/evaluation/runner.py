@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,7 +20,7 @@ from hime_core.evaluation.journal import Journal
 from hime_core.evaluation.manifest import MANIFEST, ArmRecord, Manifest, PhotoRecord
 from hime_core.evaluation.results import ORIGINAL, Results
 from hime_core.files import PathLike, write_text
-from hime_core.models.inputs import Query, Shown
+from hime_core.models.inputs import Shown
 from hime_core.models.vlm import VLM, check_decoding
 from hime_core.progress import Bar, slices
 
@@ -74,13 +75,13 @@ def evaluate(
 
         with Bar(total=sum(len(missing(benchmark.questions, name)) for name in arms), desc="Answering") as bar:
             for batch in slices(benchmark.questions, batch_size * ranks.count()):
-                queries: dict[str, Query] = {}
-                for name, edit in arms.items():
-                    todo = missing(ranks.mine(batch), name)
-                    if shown := {q.id: Shown(q.image, q.prompt, not q.private) for q in todo if q.id not in queries}:
-                        queries |= zip(shown, vlm.encode_all(list(shown.values())), strict=True)
-                    texts = vlm.answer([queries[q.id] for q in todo], edit, tokens, num_beams) if todo else []
-                    if new := dict(ranks.joined([(q.id, text) for q, text in zip(todo, texts, strict=True)])):
+                lacking = {name: missing(ranks.mine(batch), name) for name in arms}
+                for todo, names in groupby(arms, lacking.__getitem__):
+                    alike = {name: arms[name] for name in names}
+                    queries = vlm.encode_all([Shown(q.image, q.prompt, not q.private) for q in todo])
+                    written = vlm.answer_under_each(queries, list(alike.values()), tokens, num_beams)
+                    for name, texts in zip(alike, written, strict=True):
+                        new = dict(ranks.joined([(q.id, text) for q, text in zip(todo, texts, strict=True)]))
                         Journal(out / ANSWERS).append({"arm": name, "id": key, "text": t} for key, t in new.items())
                         answers[name] |= new
                         bar.update(len(new))

@@ -1,7 +1,7 @@
-"""Swapping the decoder's attention for a while, and the kind that decodes fastest."""
+"""Swapping a model's attention for a while, and the kind that runs fastest."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 GROUPED = "hime_grouped"
+# cuDNN's attention plans anew for every length, which takes longer than a caption's attention does.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Without AMX, SDPA on a CPU leaves the bf16 instructions unused, and plain products are twice as fast.
+_SLOW_BF16_SDPA = not torch.cpu._is_amx_tile_supported()
+_SCORES_AT_ONCE = 2**21
 
 
 @contextmanager
@@ -22,13 +27,14 @@ def attending(config: Any, implementation: str) -> Iterator[None]:
         config._attn_implementation = before
 
 
-def without_cudnn() -> AbstractContextManager[Any]:
-    """cuDNN's attention plans anew for every length, which takes longer than a caption's attention does."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-
-
-def decoding_attention(config: Any) -> str:
-    return GROUPED if config._attn_implementation == "sdpa" else config._attn_implementation
+@contextmanager
+def fastest_attention(model: Any) -> Iterator[None]:
+    """In place of SDPA, in the decoder and the vision tower."""
+    with sdpa_kernel(_WITHOUT_CUDNN), ExitStack() as undo:
+        for config in (model.get_decoder().config, getattr(model.config, "vision_config", None)):
+            if getattr(config, "_attn_implementation", None) == "sdpa":
+                undo.enter_context(attending(config, GROUPED))
+        yield
 
 
 def _grouped_attention(
@@ -42,11 +48,35 @@ def _grouped_attention(
 ) -> tuple[torch.Tensor, None]:
     """Heads that share keys decode together. SDPA would take them one at a time, or copy the keys for each."""
     rows, heads, tokens, size = query.shape
+    if _SLOW_BF16_SDPA and query.is_cpu and query.dtype == torch.bfloat16:
+        if attention_mask is None and tokens > 1 and kwargs.get("is_causal", getattr(module, "is_causal", True)):
+            attention_mask = torch.ones(1, 1, tokens, key.shape[2], dtype=torch.bool).tril()
+        output = attend_by_products(query * (scaling or size**-0.5), key, value, attention_mask)
+        return output.transpose(1, 2).contiguous(), None
     if tokens > 1:
         return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **kwargs)
     groups = query.reshape(rows, key.shape[1], -1, size)
     output = torch.nn.functional.scaled_dot_product_attention(groups, key, value, attention_mask, scale=scaling)
     return output.reshape(rows, 1, heads, -1), None
+
+
+def attend_by_products(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, allowed: torch.Tensor | None
+) -> torch.Tensor:
+    """Attention as plain matrix products, a few heads at a time. `allowed` is (rows, 1, queries, keys)."""
+    (rows, heads, tokens, size), (_, groups, length, _) = query.shape, key.shape
+    queries, keys, values = query.reshape(rows * groups, -1, size), key.flatten(0, 1), value.flatten(0, 1)
+    if allowed is not None:
+        bias = query.new_zeros(rows, 1, tokens, length).masked_fill_(~allowed, torch.finfo(query.dtype).min)
+    outputs, step = [], max(1, _SCORES_AT_ONCE // (queries.shape[1] * length))
+    for start in range(0, len(queries), step):
+        q, k, v = (part[start : start + step] for part in (queries, keys, values))
+        scores = (k @ q.mT).mT if tokens == 1 else q @ k.mT  # the factor on the right is copied
+        if allowed is not None:
+            own = bias[torch.arange(start, start + len(q)) // groups]
+            scores = (scores.unflatten(1, (-1, tokens)) + own).flatten(1, 2)
+        outputs.append(scores.softmax(-1) @ v)
+    return torch.cat(outputs).view(rows, heads, tokens, -1)
 
 
 AttentionInterface.register(GROUPED, _grouped_attention)

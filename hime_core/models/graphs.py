@@ -5,7 +5,7 @@ and leaves no graph behind that could run under an earlier edit.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from hime_core.models.kv import pinned_cache
+from hime_core.models.overriding import overridden
 
 
 class Recorder:
@@ -64,8 +65,7 @@ def recorder_for(model: Any, quantize: str | None) -> Recorder | None:
     return Recorder(model.device) if usable else None
 
 
-@contextmanager
-def replaying(recorder: Recorder, model: Any, inputs: dict[str, Any], width: int) -> Iterator[None]:
+def replaying(recorder: Recorder, model: Any, inputs: dict[str, Any], width: int) -> AbstractContextManager[None]:
     """Inside, the model's first call reads `inputs`. Each later one is replayed, and has up to `width` tokens a row."""
     body, cache, forward = model.base_model, inputs["cache"], model.base_model.forward
     steps: _Steps | None = None
@@ -77,14 +77,7 @@ def replaying(recorder: Recorder, model: Any, inputs: dict[str, Any], width: int
         steps = steps or _Steps(recorder, forward, cache, inputs["attention_mask"], arguments["position_ids"], width)
         return steps(arguments["input_ids"], arguments["position_ids"])
 
-    before = vars(body).get("forward")
-    body.forward = call
-    try:
-        yield
-    finally:
-        del body.forward
-        if before:
-            body.forward = before
+    return overridden(body, call)
 
 
 class _Steps:

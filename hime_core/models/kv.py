@@ -14,9 +14,9 @@ class _ReservedLayer(DynamicLayer):
     stores: list[torch.Tensor]
     slots: torch.Tensor | None = None
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, prompt: int, capacity: int) -> None:
         super().__init__()
-        self._capacity = capacity + -capacity % _ALIGNMENT
+        self._prompt, self._capacity = prompt, capacity + -capacity % _ALIGNMENT
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -26,29 +26,49 @@ class _ReservedLayer(DynamicLayer):
             return keys.index_copy_(2, self.slots, key_states), values.index_copy_(2, self.slots, value_states)
         start = self.get_seq_length()
         if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-            # Zeros, since a mask does not hide a NaN.
-            self.stores = [s.new_zeros(*s.shape[:2], self._capacity, s.shape[3]) for s in (key_states, value_states)]
+            self.reserve(len(key_states), key_states, value_states)
         end = start + key_states.shape[2]
         self.stores[0][:, :, start:end] = key_states
         self.stores[1][:, :, start:end] = value_states
         return self.fill_to(end)
+
+    def reserve(self, rows: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        self.lazy_initialization(keys, values)
+        # Zeros, since a mask does not hide a NaN.
+        self.stores = [like.new_zeros(rows, like.shape[1], self._capacity, like.shape[3]) for like in (keys, values)]
 
     def fill_to(self, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         self.keys, self.values = (store[:, :, :length] for store in self.stores)
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
-        length = self.get_seq_length()
+        written = slice(self._prompt, self.get_seq_length())  # a row's beams all have its prompt
         moved = (beam_idx != torch.arange(len(beam_idx), device=beam_idx.device)).nonzero()[:, 0]
         for store in self.stores:
-            store[moved, :, :length] = store[beam_idx[moved], :, :length]
+            store[moved, :, written] = store[beam_idx[moved], :, written]
 
 
-def reserved_cache(config: Any, capacity: int) -> DynamicCache:
+def reserved_cache(config: Any, prompt: int, new_tokens: int) -> DynamicCache:
     cache = DynamicCache(config=config)
-    cache.layers = [_ReservedLayer(capacity) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    cache.layers = [
+        _ReservedLayer(prompt, prompt + new_tokens) if type(layer) is DynamicLayer else layer for layer in cache.layers
+    ]
     return cache
+
+
+def place(cache: Any, read: Any, sources: dict[int, int], rows: int, length: int) -> None:
+    """Into a reserved cache of `rows` left-padded rows of `length` tokens, copy each row's source row of `read`.
+
+    Layers that `read` passed over keep what they have.
+    """
+    targets, origins = torch.tensor(list(sources.items()), device=read.layers[-1].keys.device).T
+    for layer, part in zip(cache.layers, read.layers, strict=True):
+        if not layer.is_initialized:
+            layer.reserve(rows, part.keys, part.values)
+        keys, values = layer.fill_to(length)
+        if part.is_initialized:
+            keys[targets, :, -part.keys.shape[2] :] = part.keys[origins]
+            values[targets, :, -part.keys.shape[2] :] = part.values[origins]
 
 
 def pinned_cache(cache: Any, slots: torch.Tensor) -> DynamicCache:

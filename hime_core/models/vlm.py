@@ -17,15 +17,14 @@ from hime_core.editing.edit import Edit, applied
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.errors import HimeError, is_out_of_memory
 from hime_core.models import families
-from hime_core.models.attention import attending, decoding_attention, without_cudnn
+from hime_core.models.attention import fastest_attention
 from hime_core.models.checkpoint import Checkpoint
 from hime_core.models.drafting import LONGEST_GUESS, drafted_greedy
 from hime_core.models.graphs import recorder_for, replaying
 from hime_core.models.hardware import free_bytes
 from hime_core.models.inputs import Encoder, Query, Shown
-from hime_core.models.kv import reserved_cache
 from hime_core.models.packing import PackedLayers
-from hime_core.models.sharing import shared_inputs
+from hime_core.models.prompts import Prompts
 from hime_core.progress import batches
 
 
@@ -126,7 +125,7 @@ class VLM:
 
     def answer(self, queries: Sequence[Query], edit: Edit | None, max_new_tokens: int, num_beams: int = 1) -> list[str]:
         """Answer any number of queries under one edit, in batches that fit in memory."""
-        rows = self.rows_that_fit(max(map(len, queries)) + max_new_tokens, copies=num_beams)
+        rows = self._rows_to_decode(queries, max_new_tokens, num_beams)
         texts: list[str] = []
         while len(texts) < len(queries):
             try:
@@ -136,6 +135,27 @@ class VLM:
                     raise
                 rows //= 2
         return texts
+
+    def answer_under_each(
+        self, queries: Sequence[Query], edits: Sequence[Edit | None], max_new_tokens: int, num_beams: int = 1
+    ) -> Iterator[list[str]]:
+        """The answers under one edit after another. In one batch, the layers that none edits read the prompts once."""
+        left = list(edits)
+        if 0 < len(queries) <= self._rows_to_decode(queries, max_new_tokens, num_beams):
+            unedited = min((site.layer for edit in edits if edit for site in edit.factors), default=0)
+            prompts = Prompts(self.model, self.encoder, queries, max_new_tokens, num_beams, unedited)
+            try:
+                while left:
+                    yield self._decode(prompts, left[:1])
+                    del left[0]
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            del prompts
+        yield from (self.answer(queries, edit, max_new_tokens, num_beams) for edit in left)
+
+    def _rows_to_decode(self, queries: Sequence[Query], max_new_tokens: int, num_beams: int) -> int:
+        return self.rows_that_fit(max(map(len, queries), default=0) + max_new_tokens, copies=num_beams)
 
     def generate(
         self,
@@ -150,14 +170,20 @@ class VLM:
 
         `on_text` sees the texts grow, and may raise. A lone greedy row is faster where it repeats one of `drafts`.
         """
+        prompts = Prompts(self.model, self.encoder, queries, max_new_tokens, num_beams)
+        return self._decode(prompts, edits, on_text, drafts)
+
+    def _decode(
+        self,
+        prompts: Prompts,
+        edits: Sequence[Edit | None],
+        on_text: Callable[[list[str]], None] | None = None,
+        drafts: Sequence[str] = (),
+    ) -> list[str]:
+        queries, max_new_tokens, num_beams = prompts.queries, prompts.new_tokens, prompts.beams
         check_decoding(max_new_tokens, num_beams)
-        config = self.decoder.config
-        with self.editing(edits), attending(config, decoding_attention(config)), torch.no_grad():
-            alike = len(edits) == 1 and num_beams == 1
-            inputs = (alike and shared_inputs(self.model, self.encoder, queries, max_new_tokens)) or {
-                **self.encoder.collate(queries),
-                "cache": reserved_cache(self.model.config, max(map(len, queries)) + max_new_tokens),
-            }
+        with self.editing(edits), torch.no_grad():
+            inputs = prompts.read() if len(edits) == 1 else prompts.whole()
             start = inputs["input_ids"].shape[1]
 
             def texts(ids: torch.Tensor) -> list[str]:
@@ -168,7 +194,7 @@ class VLM:
                     on_text(texts(ids[:: len(ids) // len(queries)]))
 
             drafted, windowed = None, any(inputs["cache"].is_sliding)
-            if drafts and alike and len(queries) == 1 and not windowed:
+            if drafts and len(queries) == num_beams == 1 and not windowed:
                 drafted = partial(drafted_greedy, [self.answer_ids(draft) for draft in drafts], inputs)
             recorder, width = None if windowed else self._recorder, 1 + LONGEST_GUESS * bool(drafted)
             with replaying(recorder, self.model, inputs, width) if recorder else nullcontext():
@@ -188,7 +214,7 @@ class VLM:
         for edit in edits:
             if edit is not None:
                 edit.model.require_same(self.identity)
-        with self._lock, self._packed.in_use(), without_cudnn(), applied(self.layers, edits):
+        with self._lock, self._packed.in_use(), fastest_attention(self.model), applied(self.layers, edits):
             yield
 
     def answer_ids(self, text: str) -> list[int]:
