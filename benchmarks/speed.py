@@ -88,8 +88,11 @@ def time_evaluation(
     fast, arms = timed(run, [edit])[0], read_answers(out).values()
     texts = [arm[sample.image_id] for sample in samples for arm in arms]
     row(f"evaluate both arms, a photo (of {len(samples)})", slow / plain_photos, fast / len(samples), theirs, texts)
-    fast = timed(run, [profile.edit(strength=edit.setting.strength / 2)])[0]
-    row("evaluate a further setting, a photo", slow / plain_photos / 2, fast / len(samples))
+    first, *others = (profile.edit(strength=edit.setting.strength * share) for share in (0.9, 0.8, 0.7, 0.6))
+    alone, together = timed(run, [first])[0], timed(run, others)[0]
+    row("add one setting to a finished run, a photo", slow / plain_photos / 2, alone / len(samples))
+    further = (together - alone) / (len(others) - 1)
+    row("each further setting in one call, a photo", slow / plain_photos / 2, further / len(samples))
 
 
 def main(

@@ -12,6 +12,7 @@ from typing import Any
 from hime_core import ranks
 from hime_core.data.datasets import Sample
 from hime_core.data.survey import survey
+from hime_core.editing import grounded
 from hime_core.editing.fitting import fit
 from hime_core.editing.profile import Profile
 from hime_core.evaluation.journal import Journal
@@ -89,6 +90,7 @@ def calibrate(
         vlm.identity.image_settings,
         vlm.precision,
         fitted_on,
+        grounded.CHOICES,
         [(_described(s), checked.readable[s.image]) for s in samples],
     )
     work = Path(work) / hashlib.sha256(repr(job).encode()).hexdigest()[:12]

@@ -29,15 +29,17 @@ def his_chart(profile: Profile, setting: Setting, height: int = 320) -> go.Figur
         yaxis="y2",
     )
     line = go.Scatter(x=layers, y=scores.his.tolist(), name="HIS", mode="lines+markers", line_color=BLUE, yaxis="y2")
-    bars = go.Bar(x=layers, y=strengths, name="Strength", marker_color=ORANGE, opacity=0.45)
+    weights = profile.strengths(setting.but(layers=(0, len(layers)), strength=1)).tolist()  # for his_chart.js
+    bars = go.Bar(x=layers, y=strengths, customdata=weights, name="Strength", marker_color=ORANGE, opacity=0.45)
     shade = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "x0": start - 0.5, "x1": stop - 0.5}
     return chart(
         [band, line, bars],
-        f"HIS by layer; editing layers {start} to {stop - 1} with k = {setting.k}",
+        "HIS; editing layers %{meta.first} to %{meta.last} with k = %{meta.k}",
         "Layer",
         "Strength",
         height,
-        yaxis={"side": "right", "range": [0, 1.05 * max(1.0, setting.strength)]},
+        yaxis={"side": "right", "rangemode": "tozero", "autorangeoptions": {"include": 1}},
+        meta={"k": setting.k, "first": start, "last": stop - 1},
         # The second axis is drawn on top, so it is the one with the line.
         yaxis2={"title": f"HIS, {setting.pairs} pairs", "overlaying": "y", "showgrid": False, "automargin": True}
         | {**_SCIENTIFIC, "tickmode": "auto"},

@@ -13,6 +13,8 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parent.parent
+LOOPBACK_ONLY = ["--disable-background-networking", "--no-proxy-server"]
+LOOPBACK_ONLY += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 expect.set_options(timeout=120_000)  # the first caption may wait for a download
 
 
@@ -38,14 +40,11 @@ def running_app(*options, root=ROOT, **environment):
 def chromium():
     """The system's Chromium if there is one, else Playwright's own."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
-        )
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=LOOPBACK_ONLY)
 
 
 def visit(browser, url, **options):
     page = browser.new_page(**{"viewport": {"width": 1366, "height": 768}, **options})
-    page.route(lambda address: not address.startswith(url), lambda route: route.abort())
     page.goto(url)
     expect(page.locator("#his-chart .main-svg").first).to_be_visible()
     return page

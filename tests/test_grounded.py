@@ -31,6 +31,13 @@ def test_mass_is_sorted_into_absent_present_and_vague(vlm, samples):
     assert [float(value) for value in mass] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(("others", "counts"), [(2, True), (3, False)])
+def test_a_word_stands_for_the_object_whose_name_it_mostly_opens(vlm, others, counts):
+    captions = ["a traffic light"] * 3 + ["a traffic jam"] * others
+    watched = ObjectTokens(vlm, coco_vocabulary(), captions).watched.tolist()
+    assert (vlm.answer_ids("a traffic")[len(vlm.answer_ids("a"))] in watched) == counts
+
+
 def test_a_crowd_of_like_photos_counts_for_less(samples):
     labels = [{"sink"}] * 10 + [{"sink", "kite"}] * 10 + [{"car", "person"}] + [{"person"}] * 79
     weights = grounded.photo_weights([replace(samples[0], objects=frozenset(names)) for names in labels])
@@ -41,8 +48,8 @@ def test_a_crowd_of_like_photos_counts_for_less(samples):
 @pytest.mark.parametrize("weighting", ["his", "uniform"])
 def test_a_small_step_lowers_the_objective_by_the_predicted_amount(vlm, profile, samples, weighting):
     queries, texts = [vlm.encode(sample.image) for sample in samples], [sample.truthful for sample in samples]
-    tokens, weights = ObjectTokens(vlm, coco_vocabulary()), [1.0, 0.25] * 4
-    statistics = grounded.Statistics(vlm, coco_vocabulary())
+    tokens, weights = ObjectTokens(vlm, coco_vocabulary(), texts), [1.0, 0.25] * 4
+    statistics = grounded.Statistics(vlm, coco_vocabulary(), texts)
     for part in (slice(0, 3), slice(3, None)):
         statistics.add(queries[part], texts[part], samples[part], weights[part], seeds=range(len(texts[part])))
     fitted = replace(profile, subspaces={"grounded": statistics.solve()})

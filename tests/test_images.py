@@ -42,6 +42,13 @@ def test_exif_rotation_is_applied_once(picture, tmp_path, name):
     assert distance(load_image(load_image(tmp_path / name)), picture) < 6
 
 
+def test_a_48_megapixel_phone_photo_is_upright_and_scaled(picture, tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    picture.rotate(90, expand=True).resize((6000, 8000)).save(tmp_path / "IMG.JPG", exif=exif.tobytes())
+    assert distance(load_image(tmp_path / "IMG.JPG"), picture.resize((2048, 1536))) < 2
+
+
 def test_sixteen_bits_are_scaled_and_not_clipped(picture, tmp_path):
     grey = picture.convert("L")
     Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(tmp_path / "a.png")

@@ -70,16 +70,17 @@ def test_missing_or_non_finite_weights_are_refused(tiny_folder, samples, tmp_pat
 
 
 def test_a_batch_that_runs_out_of_memory_is_split(vlm, samples, monkeypatch):
-    photos, generate = [sample.image for sample in samples], vlm.generate
+    photos, generate = [sample.image for sample in samples], vlm.model.generate
     expected = vlm.caption(photos, max_new_tokens=4)
 
-    def cramped(queries, *arguments):
-        if len(queries) > 3:
+    def cramped(**inputs):
+        if len(inputs["input_ids"]) > 3:
             torch.empty(2**50)
-        return generate(queries, *arguments)
+        return generate(**inputs)
 
-    monkeypatch.setattr(vlm, "generate", cramped)
+    monkeypatch.setattr(vlm.model, "generate", cramped)
     assert vlm.caption(photos, max_new_tokens=4) == expected
+    assert list(vlm.answer_under_each(list(map(vlm.encode, photos)), [None, None], 4)) == [expected] * 2
 
 
 def test_a_process_killed_while_writing_leaves_the_old_file_whole(tmp_path):

@@ -15,6 +15,7 @@ from hime_core.errors import HimeError, first_line
 from hime_core.files import PathLike
 
 pillow_heif.register_heif_opener()
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
 
 ImageLike = Image.Image | PathLike
 
@@ -30,10 +31,9 @@ def load_image(source: ImageLike) -> Image.Image:
     name = Path(source).name
     too_large = HimeError(f"{name} has more than {MAX_PIXELS // 10**6} megapixels; scale it down first.")
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(source)
-        with image:
+        with Image.open(source) as image:
             if image.width * image.height <= MAX_PIXELS:
+                image.draft(None, _fitted(image))  # a large JPEG decodes at a fraction of its size
                 return _as_seen(image)
     except Image.DecompressionBombError:
         pass
@@ -46,6 +46,12 @@ def load_image(source: ImageLike) -> Image.Image:
     raise too_large
 
 
+def _fitted(image: Image.Image) -> tuple[int, int]:
+    """The size within LONGEST_SIDE. `thumbnail` can round a panorama's height to 0."""
+    scale = min(1, LONGEST_SIDE / max(image.size))
+    return max(1, round(image.width * scale)), max(1, round(image.height * scale))
+
+
 def _as_seen(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     icc = image.info.get("icc_profile")
@@ -54,9 +60,7 @@ def _as_seen(image: Image.Image) -> Image.Image:
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode != "CMYK":
         image = image.convert("RGB")
-    if (scale := LONGEST_SIDE / max(image.size)) < 1:  # `thumbnail` can round a panorama's height to 0
-        width, height = (max(1, round(side * scale)) for side in image.size)
-        image = image.resize((width, height), Image.Resampling.LANCZOS, reducing_gap=2.0)
+    image = image.resize(_fitted(image), Image.Resampling.LANCZOS, reducing_gap=2.0)
     if icc and icc[16:20].strip() == image.mode.encode():  # the header names the profile's colour space
         srgb = ImageCms.createProfile("sRGB")
         image = ImageCms.profileToProfile(image, io.BytesIO(icc), srgb, outputMode="RGB") or image

@@ -11,9 +11,9 @@ from hime_core import defaults, ranks
 from hime_core.data.datasets import Sample, require_labels
 from hime_core.data.pairs import Pair, PairBuilder
 from hime_core.data.survey import survey
-from hime_core.editing import grounded, his, object_mass
+from hime_core.editing import grounded, his
 from hime_core.editing.capture import capture
-from hime_core.editing.profile import GROUNDED_STEP, LayerScores, Profile, pair_subspaces
+from hime_core.editing.profile import LayerScores, Profile, pair_subspaces
 from hime_core.editing.provenance import CalibrationPhoto, Provenance
 from hime_core.editing.settings import PairStyle
 from hime_core.editing.subspaces import Subspace, leading_directions
@@ -64,31 +64,20 @@ def fit(
     with_grounded = with_grounded and all(sample.objects is not None for sample in samples)
     tokens = grounded.CAPTION_TOKENS if with_grounded else defaults.NEW_TOKENS
     captions = _own_captions(vlm, samples, prompt, tokens) if with_grounded or "own" in styles else []
-    openings = [vlm.tokenizer.decode(vlm.answer_ids(text)[: defaults.NEW_TOKENS]).strip() for text in captions]
     builder = PairBuilder(samples, coco_vocabulary(), lambda text: len(vlm.answer_ids(text)), seed)
 
     scores: dict[PairStyle, LayerScores] = {}
     subspaces: dict[str, Subspace] = {}
     counts: dict[PairStyle, int] = {}
     for style in styles:
-        built = _build_pairs(style, samples, openings, builder)[:max_pairs]
+        built = _build_pairs(vlm, style, samples, captions, builder)[:max_pairs]
         scores[style], directions = _fit_pairs(vlm, built, prompt, seed, f"Capturing {style} pairs")
         subspaces |= zip(pair_subspaces(style), directions, strict=True)
         counts[style] = len(built)
     choices: dict[str, Any] = {**_CHOICES, "vocabulary": vocabulary.name}
     if with_grounded:
         subspaces["grounded"] = _gather(vlm, samples, captions, prompt, vocabulary, seed).solve()
-        choices["grounded"] = {
-            "present": grounded.PRESENT,
-            "vague": grounded.VAGUE,
-            "damping": grounded.DAMPING,
-            "step": GROUNDED_STEP,
-            "near_miss": object_mass.NEAR_MISS,
-            "crowd": grounded.CROWD,
-            "window": object_mass.WINDOW,
-            "person_weight": object_mass.PERSON_WEIGHT,
-            "caption_tokens": grounded.CAPTION_TOKENS,
-        }
+        choices["grounded"] = grounded.CHOICES
     provenance = Provenance(
         model=vlm.identity,
         precision=vlm.precision,
@@ -135,13 +124,14 @@ def _own_captions(vlm: VLM, samples: Sequence[Sample], prompt: str, tokens: int)
 
 
 def _build_pairs(
-    style: PairStyle, samples: Sequence[Sample], captions: list[str], builder: PairBuilder
+    vlm: VLM, style: PairStyle, samples: Sequence[Sample], captions: list[str], builder: PairBuilder
 ) -> list[tuple[Sample, Pair]]:
     pairs: list[Pair | None]
     if style == "given":
         pairs = [Pair(sample.truthful or "", sample.hallucinated or "") for sample in samples]
     elif style == "own":
-        pairs = list(map(builder.own, samples, captions))
+        openings = [vlm.tokenizer.decode(vlm.answer_ids(text)[: defaults.NEW_TOKENS]).strip() for text in captions]
+        pairs = list(map(builder.own, samples, openings))
     else:
         pairs = list(map(builder.swap if style == "swap" else builder.add, samples))
     built = [(sample, pair) for sample, pair in zip(samples, pairs, strict=True) if pair]
@@ -170,7 +160,7 @@ def _fit_pairs(
 def _gather(
     vlm: VLM, samples: Sequence[Sample], captions: list[str], prompt: str, vocabulary: Vocabulary, seed: int
 ) -> grounded.Statistics:
-    statistics = grounded.Statistics(vlm, vocabulary)
+    statistics = grounded.Statistics(vlm, vocabulary, captions)
     weighted = zip(samples, captions, grounded.photo_weights(samples), strict=True)
     spoken = [(index, sample, text, weight) for index, (sample, text, weight) in enumerate(weighted) if text]
     longest = len(encode_all(vlm, samples[:1], prompt)[0]) + grounded.CAPTION_TOKENS

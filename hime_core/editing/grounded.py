@@ -12,7 +12,9 @@ import torch
 
 from hime_core import ranks
 from hime_core.data.datasets import Sample
+from hime_core.editing import object_mass
 from hime_core.editing.object_mass import Mass, ObjectTokens
+from hime_core.editing.profile import GROUNDED_STEP
 from hime_core.editing.subspaces import Subspace, precise, top_singular
 from hime_core.errors import HimeError
 from hime_core.models.forcing import caption_tokens, prefill
@@ -29,6 +31,19 @@ CROWD = 0.015  # of the photos; more alike than that share their weight
 # The Fisher matrix and the vague words settle long before the objects do, and each costs a backward pass.
 THOROUGH_CAPTIONS_PER_DIMENSION = 0.25
 
+CHOICES = {  # for a profile to record, and for saved work to be told apart by
+    "present": PRESENT,
+    "vague": VAGUE,
+    "damping": DAMPING,
+    "step": GROUNDED_STEP,
+    "near_miss": object_mass.NEAR_MISS,
+    "crowd": CROWD,
+    "window": object_mass.WINDOW,
+    "person_weight": object_mass.PERSON_WEIGHT,
+    "openings": object_mass.OPENINGS,
+    "caption_tokens": CAPTION_TOKENS,
+}
+
 
 def photo_weights(samples: Sequence[Sample]) -> list[float]:
     """Less than 1 for photos whose labels many others have. A crowd of bathrooms would teach "sink sink sink"."""
@@ -42,8 +57,8 @@ def photo_weights(samples: Sequence[Sample]) -> list[float]:
 class Statistics:
     """Five (width, width) matrices a layer, however many photos go in."""
 
-    def __init__(self, vlm: VLM, vocabulary: Vocabulary) -> None:
-        self._vlm, self._tokens = vlm, ObjectTokens(vlm, vocabulary)
+    def __init__(self, vlm: VLM, vocabulary: Vocabulary, captions: Sequence[str]) -> None:
+        self._vlm, self._tokens = vlm, ObjectTokens(vlm, vocabulary, captions)
         shape = (vlm.identity.depth, vlm.identity.width, vlm.identity.width)
         self.moments = torch.zeros(len(Mass._fields), *shape, device=vlm.device)  # M_H, M_T, M_V
         self.totals = torch.zeros(len(Mass._fields), device=vlm.device)  # H, T, V

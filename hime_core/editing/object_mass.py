@@ -1,7 +1,9 @@
 """How near a model comes to naming absent objects, present objects and vague words along a caption."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,11 +12,14 @@ from hime_core.data.datasets import Sample
 from hime_core.errors import HimeError
 from hime_core.evaluation.fluency import HEDGES, VAGUE_WORDS
 from hime_core.models.vlm import VLM
-from hime_core.objects.vocabulary import Vocabulary
+from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 
 PERSON_WEIGHT = 0.25  # nearly always found, so recall gains little from it
 WINDOW = 64  # tokens; a late mention does not make up for an early one, which a short caption would need
 NEAR_MISS = 0.04  # above this probability an object's count flattens, so that near misses teach as much as mentions
+OPENINGS = 3  # times that a token must open a word of an object's name, to stand for it
+
+_WORD = re.compile(r"(?<= )[A-Za-z]+")
 
 
 class Mass(NamedTuple):
@@ -24,14 +29,12 @@ class Mass(NamedTuple):
 
 
 class ObjectTokens:
-    """The vocabulary's words that are one token after a space."""
+    """The vocabulary's words that are one token after a space, and the tokens that open its longer ones."""
 
-    def __init__(self, vlm: VLM, vocabulary: Vocabulary) -> None:
+    def __init__(self, vlm: VLM, vocabulary: Vocabulary, captions: Sequence[str] = ()) -> None:
         self._categories = vocabulary.categories
-        found = {
-            token: self._categories.index(name)
-            for token, name in _single_tokens(vlm, vocabulary.trigger_words()).items()
-        }
+        names = _opening_tokens(vlm, captions) | _single_tokens(vlm, vocabulary.trigger_words())
+        found = {token: self._categories.index(name) for token, name in names.items() if name in self._categories}
         if not found:
             raise HimeError("The model's tokeniser spells no object word as one token, which `grounded` needs.")
         self._ids = torch.tensor(list(found), device=vlm.device)
@@ -72,6 +75,23 @@ class ObjectTokens:
 
 
 def _single_tokens(vlm: VLM, words: dict[str, str]) -> dict[int, str]:
+    return {ids[0]: words[word] for word, ids in _spelt(vlm, words).items() if len(ids) == 1}
+
+
+def _opening_tokens(vlm: VLM, captions: Sequence[str]) -> dict[int, str]:
+    """Tokens such as "hyd" and "traffic": most words that open with one, in `captions`, are in one object's name."""
+    uses: list[tuple[str, str | None]] = []
+    for caption in captions:
+        named = {place: m.object for m in coco_vocabulary().find(caption) for place in range(m.start, m.end)}
+        uses += [(word[0], named.get(word.start())) for word in _WORD.finditer(caption)]
+    spelt = _spelt(vlm, {word for word, _ in uses})
+    meanings = Counter((spelt[word][0], name) for word, name in uses if word in spelt)
+    totals = Counter(token for token, _ in meanings.elements())
+    return {token: name for (token, name), n in meanings.items() if name and n >= OPENINGS and 2 * n > totals[token]}
+
+
+def _spelt(vlm: VLM, words: Iterable[str]) -> dict[str, list[int]]:
+    """Each word's tokens after a space, if the tokeniser knows it."""
     lead = len(vlm.answer_ids("a"))
-    spelt = ((vlm.answer_ids(f"a {word}")[lead:], value) for word, value in words.items())
-    return {ids[0]: value for ids, value in spelt if len(ids) == 1 and ids[0] != vlm.tokenizer.unk_token_id}
+    spelt = ((word, vlm.answer_ids(f"a {word}")[lead:]) for word in words)
+    return {word: ids for word, ids in spelt if ids and ids[0] != vlm.tokenizer.unk_token_id}

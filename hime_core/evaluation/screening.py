@@ -19,7 +19,7 @@ from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import batches
 
-KL_LIMIT = 0.15  # nats a token; edits far beyond it begin to repeat themselves
+KL_LIMIT = 0.2  # nats a token; edits far beyond it begin to repeat themselves
 _ROWS = 8
 
 
@@ -50,7 +50,7 @@ class Screen:
         journal: Path,
     ) -> None:
         """Results are kept in `journal`, so that a resumed search repeats none."""
-        self._vlm, self._tokens, self._journal = vlm, ObjectTokens(vlm, vocabulary), Journal(journal)
+        self._vlm, self._tokens, self._journal = vlm, ObjectTokens(vlm, vocabulary, captions), Journal(journal)
         spoken = [(sample, caption) for sample, caption in zip(samples, captions, strict=True) if caption]
         self._rows, self._prompt, self._key = spoken, prompt, f"{len(spoken)}/{vocabulary.name}"
         self._known = {line["key"]: Shift(**line["shift"]) for line in self._journal.read()}

@@ -105,7 +105,7 @@ def _hallucination(arm: Arm) -> float:
 
 
 def _search(profile: Profile, start: Setting, screen: Screen) -> list[Setting]:
-    """One pass of coordinate descent. Returns every setting tried, best first."""
+    """One pass of coordinate descent. Returns the settings tried, best first."""
     losses: dict[Setting, float] = {}
     best = start
     for axis in _axes(profile, start):
@@ -116,7 +116,9 @@ def _search(profile: Profile, start: Setting, screen: Screen) -> list[Setting]:
                 spares = setting.method == "grounded" and setting.weighting == "his"
                 losses[setting] = screen(edit).loss - spares * _HIS_ALLOWANCE
         best = min(losses, key=losses.__getitem__, default=start)
-    return sorted(losses, key=losses.__getitem__)
+    # Captions are too noisy to overturn the screening on `grounded`'s weighting.
+    kept = [setting for setting in losses if setting.method != "grounded" or setting.weighting == best.weighting]
+    return sorted(kept, key=losses.__getitem__)
 
 
 def _axes(profile: Profile, start: Setting) -> list[list[dict[str, Any]]]:

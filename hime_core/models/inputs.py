@@ -4,7 +4,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,8 @@ from hime_core.progress import slices
 
 _PHOTOS_A_GPU_BATCH = 16
 _REMEMBERED_FILES = 4096
+
+Turn = Callable[[], AbstractContextManager[None]]
 
 
 class Shown(NamedTuple):
@@ -64,25 +66,31 @@ class Encoder:
         self._files: dict[tuple[str, str], _Prepared] = {}  # by digest and prompt, without pixels or features
         self._lock = threading.Lock()
 
-    def encode(
-        self, shown: Sequence[Shown], turn: Callable[[], AbstractContextManager[None]]
-    ) -> Generator[Query, None, None]:
+    def encode(self, shown: Sequence[Shown], turn: Turn) -> Generator[Query, None, None]:
         """`turn` gives this thread the model. While a GPU works, threads open the next photos and store the last."""
         on_gpu = self._model.device.type == "cuda"
         batches = slices(shown, _PHOTOS_A_GPU_BATCH if on_gpu else 1)
+        storing: list[Future[None]] = []
         with ThreadPoolExecutor(THREADS) as pool:
             spread: Any = pool.map if on_gpu and len(shown) > 1 else map
             coming = spread(self._prepare, batches[0]) if batches else ()
             for batch, following in zip(batches, [*batches[1:], ()], strict=False):
                 prepared: list[_Prepared] = list(coming)
-                found = {p.key: features for p in prepared if (features := p.features or self._cache.get(p.key, False))}
-                if unseen := {p.key: p for p in prepared if p.key not in found}:
-                    with turn():
-                        found |= {key: self._cache.put(key, new) for key, new in self._see(unseen.values()).items()}
-                    for key in unseen.keys() & {p.key for p, one in zip(prepared, batch, strict=True) if one.persist}:
-                        pool.submit(self._cache.persist, key, found[key])
+                found, new = self._features(prepared, turn)
+                kept = {p.key for p, one in zip(prepared, batch, strict=True) if one.persist}
+                storing += [pool.submit(self._cache.persist, key, found[key]) for key in new & kept]
                 coming = spread(self._prepare, following)
                 yield from (Query(p.tokens, p.layout, found[p.key]) for p in prepared)
+        for stored in storing:
+            stored.result()
+
+    def _features(self, prepared: list[_Prepared], turn: Turn) -> tuple[dict[str, Features], set[str]]:
+        """Every photo's features by key, and the keys that were not in the cache."""
+        found = {p.key: features for p in prepared if (features := p.features or self._cache.get(p.key, False))}
+        if unseen := {p.key: p for p in prepared if p.key not in found}:
+            with turn():
+                found |= {key: self._cache.put(key, new) for key, new in self._see(unseen.values()).items()}
+        return found, set(unseen)
 
     def _prepare(self, shown: Shown) -> _Prepared:
         image, prompt, persist = shown

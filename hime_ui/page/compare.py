@@ -12,7 +12,7 @@ from hime_core.errors import HimeError
 from hime_core.files import ASSETS
 from hime_core.objects.vocabulary import coco_vocabulary
 from hime_ui.layer_charts import his_chart
-from hime_ui.markup import parts
+from hime_ui.markup import TEMPLATES, parts
 from hime_ui.page.background import Job
 from hime_ui.page.boxes import with_boxes
 from hime_ui.page.controls import Controls, describe
@@ -102,8 +102,11 @@ class CompareTab:
         watched: list[Any] = [self.photo, self._tokens, self._beams, *controls.all]
         triggers = [control.change for control in watched]
         triggers += [self._prompt.submit, self._prompt.blur, after(reset), after(tab_opened)]
+        sliders = [controls.k, controls.strength, controls.first, controls.last]
+        follow = (TEMPLATES / "his_chart.js").read_text()
+        gr.on([part.change for part in (*sliders, self._chart)], None, sliders, js=follow, **LATEST)
         outputs = [self._chart, controls.effect, self._boxes, self._present, self._absent, *marks]
-        # The quick step records the request and redraws the plot; the slow one always works on the latest record.
+        # The quick step records the request; the slow one always works on the latest record.
         recorded = gr.on(triggers, self._record, settings, outputs, queue=False, **LATEST)
         recorded.then(self._caption, self._visit, [*marks, self._boxes, self._present], **LATEST)
         lists = [self._present, self._absent]
@@ -133,13 +136,16 @@ class CompareTab:
             return update | {self._status: parts.note(error, "error"), self._edited: ""}
         decoding = Decoding(values[self._prompt], values[self._tokens], values[self._beams])
         request = Request(model, profile, setting, visit.photo, decoding)
-        visit.request = request = visit.request if visit.request and request == visit.request else request
+        if visit.request and request == visit.request:
+            request = visit.request  # the very object, or the work on it would start over
+        visit.request = request
         if not visit.photo:
             update[self._status] = parts.note("Upload or paste a photo, or pick an example.")
         elif texts := visit.photo.known(request):
             update |= self._marks(request, visit.photo, texts)
-        effect = parts.note(describe(profile, setting))
-        return update | {self._chart: his_chart(profile, setting, 330), self.controls.effect: effect}
+        if visit.charted != (charted := (profile, setting.pairs, setting.weighting, visit.tab)):
+            visit.charted, update[self._chart] = charted, his_chart(profile, setting, 330)
+        return update | {self.controls.effect: parts.note(describe(profile, setting))}
 
     def _caption(self, visit: Visit) -> Iterator[Values]:
         """Serve the latest request, starting over whenever it changes."""

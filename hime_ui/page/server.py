@@ -24,6 +24,7 @@ from hime_ui.page.studio import Studio, Visit
 from hime_ui.page.zero_gpu import in_workers
 
 _SWEEP_SECONDS = 600
+_FIRST_PAGE_SECONDS = 10
 
 
 def build(studio: Studio) -> gr.Blocks:
@@ -75,7 +76,9 @@ def serve(model: str | None, profile: Path | None, loading: Loading, port: int |
     if Config.zero_gpu:
         studio.shelf.stock(studio.models)
         studio.shelf = in_workers(studio.shelf)
-    page = build(studio)
+    page, opened = build(studio), threading.Event()
+    with page:
+        page.load(lambda: opened.set(), **QUIET)
     page.launch(
         server_name=host,
         server_port=port,
@@ -90,12 +93,14 @@ def serve(model: str | None, profile: Path | None, loading: Loading, port: int |
         ssr_mode=False,
         prevent_thread_lock=True,
     )
-    if not Config.zero_gpu:  # only now, since its imports would hold up the server's own
-        threading.Thread(target=_warm_up, args=(studio,), daemon=True).start()
+    if not Config.zero_gpu:
+        threading.Thread(target=_warm_up, args=(studio, opened), daemon=True).start()
     page.block_thread()
 
 
-def _warm_up(studio: Studio) -> None:
+def _warm_up(studio: Studio, opened: threading.Event) -> None:
+    opened.wait(_FIRST_PAGE_SECONDS)  # loading a model would hold up the serving of that page
     with suppress(HimeError):  # the first request meets the same error, and shows it
-        studio.shelf.vlm(studio.first_model)
+        with studio.shelf.vlm(studio.first_model).editing():
+            pass  # the first turn lays the weights out for this processor
         studio.shelf.detector()

@@ -121,6 +121,7 @@ class Request:
 class Visit:
     tab: str = "Compare"
     request: Request | None = None
+    charted: object = None  # what the HIS chart was last drawn from; the browser moves it with the sliders
     photo: Photo | None = None
     pair: PairScores | None = None
     profiles: dict[str, Profile] = field(default_factory=dict)  # calibrated or uploaded, by model
