@@ -66,7 +66,7 @@ def spectrum_chart(profile: Profile, setting: Setting, layer: int) -> go.Figure:
     cut = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": setting.k + 0.5, "x1": setting.k + 0.5}
     return chart(
         [go.Bar(x=list(range(1, len(values) + 1)), y=values, marker_color=colours)],
-        f"Singular values of {setting.method} in layer {layer}; the line marks k = {setting.k}",
+        f"{setting.method} in layer {layer}, cut at k = {setting.k}",
         "Direction",
         "Singular value",
         yaxis_type="log",

@@ -30,7 +30,7 @@ def tradeoff_chart(results: Results) -> go.Figure | None:
         )
         for index, (name, arms) in enumerate(groups.items())
     ]
-    title = "Hallucination against recall; lower right is better"
+    title = "Trade-off: lower right is better"
     return chart(points, title, "Recall without person", "CHAIRi", showlegend=True, yaxis_rangemode="tozero")
 
 
@@ -59,8 +59,8 @@ def grid_chart(results: Results) -> go.Figure | None:
         xgap=2,
         ygap=2,
     )
-    title = f"{common.method}: CHAIRi (recall without person); blue is below the original"
-    return chart([heat], title, "", "Layers", yaxis_type="category")
+    title = f"{common.method}: CHAIRi (recall without person)"
+    return chart([heat], title, "Blue is below the original", "Layers", yaxis_type="category")
 
 
 def mme_chart(results: Results) -> go.Figure | None:

@@ -62,6 +62,25 @@ def test_the_last_slider_position_wins_and_visitors_stay_apart(browser, tiny_app
     other.close()
 
 
+def test_the_plot_follows_the_controls_and_shows_the_strengths_of_the_edit(page, profile):
+    def shows(setting):
+        first, stop = setting.layers
+        expect(page.locator("#his-chart")).to_contain_text(f"layers {first} to {stop - 1} with k = {setting.k}")
+        page.wait_for_function(
+            """(expected) => document.querySelector("#his-chart .js-plotly-plot")?.data[2].y
+                .every((y, layer) => Math.abs(y - expected[layer]) < 1e-9)""",
+            arg=profile.strengths(setting).tolist(),
+        )
+
+    page.wait_for_timeout(1000)  # every event of the page's start has passed
+    shows(profile.setting())
+    for name, value in {"k": 3, "strength": 2.5, "first-layer": 0, "last-layer": 1}.items():
+        slide(page, name, value)
+    shows(profile.setting(k=3, strength=2.5, layers=(0, 2)))
+    page.locator("#method").get_by_label("nullu").check()
+    shows(profile.setting("nullu"))
+
+
 def test_corrections_change_the_marks_and_not_the_text(page, samples):
     upload(page, samples[0].image)
     settled(page)

@@ -27,7 +27,7 @@ def test_in_bf16_a_model_is_as_near_to_fp32_by_products_as_by_sdpa(vlm, tiny_fol
             return prefill(model, queries).follow(*caption_tokens(model, ["a dog"] * len(prompts))).float().cpu()
 
     errors = []
-    for products in (False, True):
-        monkeypatch.setattr(attention, "_SLOW_BF16_SDPA", products)
+    for threshold in (torch.inf, 0):
+        monkeypatch.setattr(attention, "_PRODUCTS_FROM", threshold)
         errors.append((hidden(hime.load(tiny_folder, device="cpu", dtype=torch.bfloat16)) - hidden(vlm)).norm())
     assert errors[0] != errors[1] < 2 * errors[0]

@@ -1,5 +1,6 @@
 """Swapping a model's attention for a while, and the kind that runs fastest."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,8 +14,8 @@ from transformers.masking_utils import sdpa_mask
 GROUPED = "hime_grouped"
 # cuDNN's attention plans anew for every length, which takes longer than a caption's attention does.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# Without AMX, SDPA on a CPU leaves the bf16 instructions unused, and plain products are twice as fast.
-_SLOW_BF16_SDPA = not torch.cpu._is_amx_tile_supported()
+# In bf16 on a CPU without AMX, plain products are up to twice as fast as SDPA, from about this many scores.
+_PRODUCTS_FROM = math.inf if torch.cpu._is_amx_tile_supported() else 2**16
 _SCORES_AT_ONCE = 2**21
 
 
@@ -48,7 +49,7 @@ def _grouped_attention(
 ) -> tuple[torch.Tensor, None]:
     """Heads that share keys decode together. SDPA would take them one at a time, or copy the keys for each."""
     rows, heads, tokens, size = query.shape
-    if _SLOW_BF16_SDPA and query.is_cpu and query.dtype == torch.bfloat16:
+    if query.is_cpu and query.dtype == torch.bfloat16 and rows * heads * tokens * key.shape[2] >= _PRODUCTS_FROM:
         if attention_mask is None and tokens > 1 and kwargs.get("is_causal", getattr(module, "is_causal", True)):
             attention_mask = torch.ones(1, 1, tokens, key.shape[2], dtype=torch.bool).tril()
         output = attend_by_products(query * (scaling or size**-0.5), key, value, attention_mask)

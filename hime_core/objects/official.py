@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from unicodedata import normalize
 
 from hime_core.data.records import read_lines
 from hime_core.errors import HimeError
@@ -73,7 +74,7 @@ def read_vocabulary(synonyms: PathLike | None) -> Vocabulary:
         return coco_vocabulary()
     table: dict[str, list[str]] = {}
     for where, line in read_lines(synonyms):
-        names = [" ".join(name.lower().split()) for name in line.split(",") if name.strip()]
+        names = [" ".join(name.lower().split()) for name in normalize("NFKC", line).split(",") if name.strip()]
         if not names or "\t" in line.strip() or not all(re.fullmatch(r"[\w'’ -]+", name) for name in names):
             raise HimeError(f"{where}: expected a category and its synonyms, separated by commas.")
         table.setdefault(names[0], []).extend(names[1:])

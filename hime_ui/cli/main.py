@@ -33,6 +33,8 @@ cli.command()(serving.deploy)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a caption may hold what the terminal's encoding lacks
     try:
         with ranks.together(), redirect_stdout(sys.stdout if ranks.is_first() else io.StringIO()):
             cli(arguments, prog_name="hime")

@@ -44,9 +44,9 @@ class Job(Generic[T]):
             self.partial = partial
 
     def __iter__(self) -> Iterator[str]:
-        """A status line several times a second, until the work ends."""
+        """A status line until the work ends: less often as it goes on, since each takes processor time from it."""
         try:
-            while not wait([self._future], _REFRESH_SECONDS).done:
+            while not wait([self._future], min(1, _REFRESH_SECONDS + (self._watched - self._started) / 20)).done:
                 self._watched = time.monotonic()
                 yield f"{self.message} ({self._watched - self._started:.0f} s)"
         finally:
