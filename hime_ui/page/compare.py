@@ -104,7 +104,7 @@ class CompareTab:
         triggers += [self._prompt.submit, self._prompt.blur, after(reset), after(tab_opened)]
         sliders = [controls.k, controls.strength, controls.first, controls.last]
         follow = (TEMPLATES / "his_chart.js").read_text()
-        moved = [part.change for part in (*sliders, self._chart)]
+        moved = [self._chart.change, *(slider.change for slider in sliders)]
         gr.on(moved, None, sliders, js=follow, trigger_mode="multiple", **QUIET)
         outputs = [self._chart, controls.effect, self._boxes, self._present, self._absent, *marks]
         # The quick step records the request; the slow one always works on the latest record.
