@@ -114,7 +114,7 @@ def test_the_layers_tab_shows_directions_and_a_typed_pair(page, samples):
     open_tab(page, "Layers")
     expect(page.locator("#words tr")).to_have_count(4)
     slide(page, "layer", 2)
-    expect(page.locator("#spectrum")).to_contain_text("in layer 2; the line marks k = 3")
+    expect(page.locator("#spectrum")).to_contain_text("in layer 2, cut at k = 3")
     expect(page.locator("#overlay")).to_contain_text("SmolVLM-256M")
     page.get_by_label("Truthful caption").fill("A dog.")
     page.get_by_label("Hallucinated caption").fill("A dog and a kite.")

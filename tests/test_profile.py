@@ -139,7 +139,7 @@ def test_captions_stream_and_a_known_one_is_not_generated_again(vlm, profile, sa
 def test_a_right_draft_takes_few_steps(vlm, samples):
     query, steps = vlm.encode(samples[0].image), []
     ids = vlm.model.generate(**vlm.encoder.collate([query]), max_new_tokens=40)[0, len(query) :].tolist()
-    inputs = {**vlm.encoder.collate([query]), "cache": reserved_cache(vlm.model.config, len(query) + 40)}
+    inputs = {**vlm.encoder.collate([query]), "cache": reserved_cache(vlm.model.config, len(query), 40)}
     with vlm.layers[0].register_forward_hook(lambda *arguments: steps.append(1)):
         drafted = vlm.model.generate(
             **inputs, max_new_tokens=40, custom_generate=partial(drafted_greedy, [ids], inputs)

@@ -23,7 +23,7 @@ def test_a_plain_folder_becomes_a_tuned_profile_and_a_second_run_repeats_nothing
     assert (len(profile.provenance.photos), first["measured"]["photos"]) == (7, 3)
     assert profile.edit("grounded").setting.model_dump(mode="json") == first["setting"]
     assert profile.edit("grounded").measured.edited == first["measured"]["edited"]
-    monkeypatch.delattr(hime.VLM, "editing")  # every use of the decoder goes through it
+    monkeypatch.setattr(hime.VLM, "editing", None)  # every use of the decoder goes through it
     monkeypatch.delattr(hime.Detector, "detect")
     again = cli(*command, "--finalists", 1)
     assert ("No setting beats the original" in again) != first["beats_original"]
