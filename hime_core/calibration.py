@@ -90,7 +90,7 @@ def calibrate(
         vlm.identity.image_settings,
         vlm.precision,
         fitted_on,
-        grounded.CHOICES,
+        grounded.CHOICES,  # every method is screened by these counts too
         [(_described(s), checked.readable[s.image]) for s in samples],
     )
     work = Path(work) / hashlib.sha256(repr(job).encode()).hexdigest()[:12]

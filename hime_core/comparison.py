@@ -9,7 +9,7 @@ from hime_core import defaults
 from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit
 from hime_core.objects.detection import Detection
-from hime_core.objects.opinions import second_opinions
+from hime_core.objects.opinions import double_checked
 from hime_core.objects.verdicts import Caption, Judge
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.progress import announce, relaying
@@ -108,5 +108,5 @@ def compare(
     memo = CaptionMemo(partial(write_captions, vlm, image, Decoding(prompt, max_new_tokens, num_beams)))
     original, edited = memo.captions([None, edit])
     if isinstance(judge, Detection):
-        judge = judge.hearing(second_opinions(vlm, image, judge.disputed([original, edited]))).verdict
+        judge = double_checked(judge, vlm, image, [original, edited]).verdict
     return Comparison.of(original, edited, judge)

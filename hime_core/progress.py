@@ -51,6 +51,9 @@ class Bar(tqdm):
             self._listener(self.format_meter(**{**self.format_dict, "ncols": 0}), None)
         return drawn
 
+    def refresh(self, *args: Any, **kwargs: Any) -> Any:
+        return self.total != 0 and super().refresh(*args, **kwargs)  # the Hub draws its bars even with nothing to fetch
+
 
 def slices(items: Sequence[T], size: int) -> list[Sequence[T]]:
     """`items` in even slices of at most `size`."""

@@ -53,6 +53,15 @@ def test_mistakes_end_in_one_line(cli, tiny, tiny_folder, calibration_file, samp
         assert "\n" not in error
 
 
+def test_a_terminal_that_lacks_a_letter_shows_it_escaped(tmp_path):
+    files = [tmp_path / "before.jsonl", tmp_path / "apr\xe8s.jsonl"]
+    for file in files:
+        file.write_text('{"image_id": 1, "caption": "a dog"}\n')
+    (tmp_path / "truth.jsonl").write_text('{"image": "1.jpg", "image_id": 1, "objects": ["dog"]}\n')
+    command = [sys.executable, "-m", "hime_ui", "score", "chair", *files, "--truth", tmp_path / "truth.jsonl"]
+    assert rb"apr\xe8s" in subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
 def test_a_model_that_is_no_vision_language_model_is_refused(detector_folder):
     with pytest.raises(hime.HimeError, match="vision-language"):
         hime.load(detector_folder)

@@ -25,7 +25,7 @@ def test_mass_is_sorted_into_absent_present_and_vague(vlm, samples):
     def count(*windows):
         return sum(math.log(1 + mass / NEAR_MISS) / math.log(1 + 1 / NEAR_MISS) for mass in windows)
 
-    mass = ObjectTokens(vlm, coco_vocabulary()).mass(probs, ids, mask, [sample])
+    mass = ObjectTokens(vlm, coco_vocabulary(), []).mass(probs, ids, mask, [sample])
     present = count(3 * 0.1) + PERSON_WEIGHT * count(WINDOW * 0.02, 4 * 0.02)  # the dog, until it is named
     expected = [count(WINDOW * 0.005, 4 * 0.005), present, (WINDOW + 4) * 0.01]
     assert [float(value) for value in mass] == pytest.approx(expected, rel=1e-4)

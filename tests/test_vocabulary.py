@@ -92,3 +92,8 @@ def test_the_official_rules_count_what_ours_do_not(tmp_path):
 
     assert found("No orange seats, a baby bird and hot dogs") == ["orange", "chair", "bird", "hot dog"]
     assert found("the seat of the toilet") == ["toilet"]
+
+
+def test_a_synonym_with_a_decomposed_accent_matches_the_composed_word(tmp_path):
+    (tmp_path / "words.txt").write_text("couch, canape\u0301\n", encoding="utf-8")
+    assert [mention.object for mention in read_vocabulary(tmp_path / "words.txt").find("a canap\xe9")] == ["couch"]

@@ -31,7 +31,7 @@ class Mass(NamedTuple):
 class ObjectTokens:
     """The vocabulary's words that are one token after a space, and the tokens that open its longer ones."""
 
-    def __init__(self, vlm: VLM, vocabulary: Vocabulary, captions: Sequence[str] = ()) -> None:
+    def __init__(self, vlm: VLM, vocabulary: Vocabulary, captions: Sequence[str]) -> None:
         self._categories = vocabulary.categories
         names = _opening_tokens(vlm, captions) | _single_tokens(vlm, vocabulary.trigger_words())
         found = {token: self._categories.index(name) for token, name in names.items() if name in self._categories}

@@ -1,7 +1,7 @@
 """On a CPU, a second copy of the linear layers in oneDNN's own layout, which it otherwise rebuilds at every call."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hime_core.models.hardware import free_bytes
+from hime_core.models.overriding import overridden
 
 _SHARE_OF_FREE_MEMORY = 0.25
 _TYPICAL_ROWS = 64
@@ -27,14 +28,11 @@ class PackedLayers:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        taken = [module for module in self._linears if "forward" not in vars(module)]  # blocks may nest
-        try:
-            for module in taken:
-                vars(module)["forward"] = partial(_forward, module, self._weight(module))
+        with ExitStack() as undo:
+            for module in self._linears:
+                if "forward" not in vars(module):  # blocks may nest
+                    undo.enter_context(overridden(module, partial(_forward, module, self._weight(module))))
             yield
-        finally:
-            for module in taken:
-                vars(module).pop("forward", None)
 
     def _weight(self, module: nn.Linear) -> torch.Tensor:
         state = module.weight.data_ptr(), module.weight._version  # a caller may have changed the weights

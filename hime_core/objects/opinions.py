@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from hime_core.data.images import ImageLike
+from hime_core.objects.detection import Detection
 from hime_core.objects.english import is_there
 
 if TYPE_CHECKING:
@@ -23,3 +24,8 @@ def second_opinions(vlm: "VLM", image: ImageLike, categories: Sequence[str]) -> 
             logits = vlm.model(**inputs, logits_to_keep=1).logits[0, -1].float()
         opinions[name] = float((logits[yes] - logits[no]).sigmoid())
     return opinions
+
+
+def double_checked(detection: Detection, vlm: "VLM", image: ImageLike, texts: Sequence[str]) -> Detection:
+    """With the model's opinion on whatever `texts` name and the detector denies."""
+    return detection.hearing(second_opinions(vlm, image, detection.disputed(texts)))
