@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+import hime_core as hime
 from hime_core.editing import grounded
-from hime_core.editing.edit import applied
+from hime_core.editing.edit import Factors, applied
 from hime_core.editing.object_mass import NEAR_MISS, PERSON_WEIGHT, WINDOW, ObjectTokens
 from hime_core.editing.profile import GROUNDED_STEP
 from hime_core.models.forcing import caption_tokens, prefill
@@ -46,22 +47,49 @@ def test_a_crowd_of_like_photos_counts_for_less(samples):
 
 
 @pytest.mark.parametrize("weighting", ["his", "uniform"])
-def test_a_small_step_lowers_the_objective_by_the_predicted_amount(vlm, profile, samples, weighting):
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_a_small_step_lowers_the_objective_by_the_predicted_amount(vlm, profile, samples, weighting, rounds):
     queries, texts = [vlm.encode(sample.image) for sample in samples], [sample.truthful for sample in samples]
     tokens, weights = ObjectTokens(vlm, coco_vocabulary(), texts), [1.0, 0.25] * 4
-    statistics = grounded.Statistics(vlm, coco_vocabulary(), texts)
-    for part in (slice(0, 3), slice(3, None)):
-        statistics.add(queries[part], texts[part], samples[part], weights[part], seeds=range(len(texts[part])))
-    fitted = replace(profile, subspaces={"grounded": statistics.solve()})
-    prefix, (ids, mask) = prefill(vlm, queries), caption_tokens(vlm, texts)
+    statistics, (ids, mask) = grounded.Statistics(vlm, coco_vocabulary(), texts), caption_tokens(vlm, texts)
+    earlier = [profile.edit("grounded", strength=strength, layers=range(3)) for strength in (0, 1)][:rounds]
+    for this, edit in zip(grounded.ROUNDS, earlier, strict=False):
+        for part in (slice(0, 3), slice(3, None)):
+            statistics.add(queries[part], texts[part], samples[part], weights[part], range(len(texts[part])), edit)
+        fitted = replace(profile, subspaces={"grounded": statistics.solve(this)})
+    step = fitted.edit("grounded", k=4, layers=range(3), strength=0.001, weighting=weighting)
 
-    def objective(edit):
+    def objective(this, edit, factors):
         with applied(vlm.layers, [edit]):
+            prefix = prefill(vlm, queries)
+        with applied(vlm.layers, [replace(edit, factors=factors)]):
             probs = vlm.model.get_output_embeddings()(prefix.follow(ids, mask)).softmax(-1)[:, :, tokens.watched]
         h, t = (math.log(counts @ torch.tensor(weights)) for counts in tokens.objects(probs, ids, mask, samples))
-        v = math.log(tokens.vague(probs, mask))
-        return h - grounded.PRESENT * t + grounded.VAGUE * v
+        return h - this.price * t + grounded.VAGUE * math.log(tokens.vague(probs, mask))
 
-    edit = fitted.edit("grounded", k=4, layers=range(3), strength=0.001, weighting=weighting)
-    assert objective(None) - objective(edit) == pytest.approx(GROUNDED_STEP * 0.001, rel=0.03)
+    drop = 0
+    for this, edit in zip(grounded.ROUNDS, earlier, strict=False):
+        further = step.factors | {
+            site: Factors(*map(torch.cat, zip(own, step.factors[site], strict=True)))
+            for site, own in edit.factors.items()
+            if site in step.factors
+        }
+        drop += this.weight * (objective(this, edit, edit.factors) - objective(this, edit, edit.factors | further))
+    assert drop == pytest.approx(GROUNDED_STEP * 0.001, rel=0.03)
     assert all(parameter.grad is None for parameter in vlm.model.parameters())
+
+
+def test_the_second_round_reads_what_the_first_rounds_edit_writes(vlm, samples, monkeypatch):
+    read, add = [], grounded.Statistics.add
+
+    def spy(self, queries, captions, *rest):
+        read.append((list(captions), rest[-1]))
+        add(self, queries, captions, *rest)
+
+    monkeypatch.setattr(grounded.Statistics, "add", spy)
+    hime.fit(vlm, samples[:2])
+    monkeypatch.setattr(grounded, "ROUNDS", grounded.ROUNDS[:1])
+    first = hime.fit(vlm, samples[:2]).edit("grounded")
+    (_, none), (captions, edit), _ = read
+    assert (none, edit.digest) == (None, first.digest)
+    assert captions == vlm.caption([sample.image for sample in samples[:2]], edit=first)

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any, get_args
 
@@ -13,6 +14,7 @@ from hime_core.data.pairs import Pair, PairBuilder
 from hime_core.data.survey import survey
 from hime_core.editing import grounded, his
 from hime_core.editing.capture import capture
+from hime_core.editing.edit import Edit
 from hime_core.editing.profile import LayerScores, Profile, pair_subspaces
 from hime_core.editing.provenance import CalibrationPhoto, Provenance
 from hime_core.editing.settings import PairStyle
@@ -62,7 +64,7 @@ def fit(
     samples = checked.keep(samples)
     photos = [CalibrationPhoto(image_id=s.image_id, **checked.readable[s.image]._asdict()) for s in samples]
     with_grounded = with_grounded and all(sample.objects is not None for sample in samples)
-    tokens = grounded.CAPTION_TOKENS if with_grounded else defaults.NEW_TOKENS
+    tokens = grounded.ROUNDS[0].caption_tokens if with_grounded else defaults.NEW_TOKENS
     captions = _own_captions(vlm, samples, prompt, tokens) if with_grounded or "own" in styles else []
     builder = PairBuilder(samples, coco_vocabulary(), lambda text: len(vlm.answer_ids(text)), seed)
 
@@ -76,7 +78,6 @@ def fit(
         counts[style] = len(built)
     choices: dict[str, Any] = {**_CHOICES, "vocabulary": vocabulary.name}
     if with_grounded:
-        subspaces["grounded"] = _gather(vlm, samples, captions, prompt, vocabulary, seed).solve()
         choices["grounded"] = grounded.CHOICES
     provenance = Provenance(
         model=vlm.identity,
@@ -88,7 +89,8 @@ def fit(
         choices=choices,
         seed=seed,
     )
-    return Profile(provenance, scores, subspaces)
+    profile = Profile(provenance, scores, subspaces)
+    return _with_grounded(vlm, profile, samples, captions, vocabulary) if with_grounded else profile
 
 
 def _styles(samples: Sequence[Sample], asked: Sequence[Any]) -> list[PairStyle]:
@@ -113,12 +115,12 @@ def _encode_each(vlm: VLM, samples: Sequence[Sample], prompt: str) -> Generator[
     return vlm.encode_each([Shown(sample.image, prompt, not sample.private) for sample in samples])
 
 
-def _own_captions(vlm: VLM, samples: Sequence[Sample], prompt: str, tokens: int) -> list[str]:
+def _own_captions(vlm: VLM, samples: Sequence[Sample], prompt: str, tokens: int, edit: Edit | None = None) -> list[str]:
     return ranks.joined(
         [
             text
             for batch in batches(ranks.mine(samples), defaults.BATCH_SIZE, "Captioning")
-            for text in vlm.answer(encode_all(vlm, batch, prompt), None, tokens)
+            for text in vlm.answer(encode_all(vlm, batch, prompt), edit, tokens)
         ]
     )
 
@@ -157,17 +159,24 @@ def _fit_pairs(
     return scores, [leading_directions(pooled, vlm.device) for pooled in torch.cat(differences).unbind(1)]
 
 
-def _gather(
-    vlm: VLM, samples: Sequence[Sample], captions: list[str], prompt: str, vocabulary: Vocabulary, seed: int
-) -> grounded.Statistics:
-    statistics = grounded.Statistics(vlm, vocabulary, captions)
-    weighted = zip(samples, captions, grounded.photo_weights(samples), strict=True)
-    spoken = [(index, sample, text, weight) for index, (sample, text, weight) in enumerate(weighted) if text]
-    longest = len(encode_all(vlm, samples[:1], prompt)[0]) + grounded.CAPTION_TOKENS
-    rows = min(_GRADIENT_ROWS, vlm.rows_that_fit(longest, copies=8))
-    for batch in batches(spoken[ranks.rank() :: ranks.count()], rows, "Taking gradients"):
-        indices, photos, texts, weights = zip(*batch, strict=True)
-        thorough = [i for i in indices if i < grounded.THOROUGH_CAPTIONS_PER_DIMENSION * vlm.identity.width]
-        seeds = [seed * len(samples) + index for index in thorough]
-        statistics.add(encode_all(vlm, photos, prompt), texts, photos, weights, seeds)
-    return statistics
+def _with_grounded(
+    vlm: VLM, profile: Profile, samples: Sequence[Sample], captions: list[str], vocabulary: Vocabulary
+) -> Profile:
+    """`captions` are the original's. Each later round writes its own, under the untuned edit so far."""
+    prompt, seed, weights = profile.provenance.prompt, profile.provenance.seed, grounded.photo_weights(samples)
+    statistics, edit = grounded.Statistics(vlm, vocabulary, captions), None
+    for number, this in enumerate(grounded.ROUNDS, 1):
+        if edit:
+            captions = _own_captions(vlm, samples, prompt, this.caption_tokens, edit)
+        spoken = [(index, *row) for index, row in enumerate(zip(samples, captions, weights, strict=True)) if row[1]]
+        longest = len(encode_all(vlm, samples[:1], prompt)[0]) + this.caption_tokens
+        rows = min(_GRADIENT_ROWS, vlm.rows_that_fit(longest, copies=8))
+        description = f"Taking gradients, round {number} of {len(grounded.ROUNDS)}"
+        for batch in batches(spoken[ranks.rank() :: ranks.count()], rows, description):
+            indices, photos, texts, shares = zip(*batch, strict=True)
+            thorough = [i for i in indices if i < grounded.THOROUGH_CAPTIONS_PER_DIMENSION * vlm.identity.width]
+            seeds = [seed * len(samples) + index for index in thorough]
+            statistics.add(encode_all(vlm, photos, prompt), texts, photos, shares, seeds, edit)
+        profile = replace(profile, subspaces=profile.subspaces | {"grounded": statistics.solve(this)})
+        edit = profile.edit("grounded")
+    return profile

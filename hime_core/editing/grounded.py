@@ -1,11 +1,12 @@
 """`grounded`, this project's extension: directions from where the model comes near to naming absent objects.
 
-One natural-gradient step on `log H - PRESENT log T + VAGUE log V`, cut to low rank. See docs/method.md.
+A natural-gradient step on `log H - price log T + VAGUE log V`, cut to low rank. A second round captions the photos
+under that edit and corrects what it leaves or adds. See docs/method.md.
 """
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ import torch
 from hime_core import ranks
 from hime_core.data.datasets import Sample
 from hime_core.editing import object_mass
+from hime_core.editing.edit import Edit
 from hime_core.editing.object_mass import Mass, ObjectTokens
 from hime_core.editing.profile import GROUNDED_STEP
 from hime_core.editing.subspaces import Subspace, precise, top_singular
@@ -23,16 +25,22 @@ from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import Bar
 
-PRESENT = 0.8
+
+class Round(NamedTuple):
+    caption_tokens: int
+    price: float  # of log T against log H; higher under an edit, where little of H is left to trade
+    weight: float
+
+
+ROUNDS = (Round(caption_tokens=128, price=0.8, weight=1), Round(caption_tokens=64, price=1.8, weight=0.5))
 VAGUE = 0.08
 DAMPING = 0.3  # of the mean eigenvalue
-CAPTION_TOKENS = 128
 CROWD = 0.015  # of the photos; more alike than that share their weight
 # The Fisher matrix and the vague words settle long before the objects do, and each costs a backward pass.
 THOROUGH_CAPTIONS_PER_DIMENSION = 0.25
 
 CHOICES = {  # for a profile to record, and for saved work to be told apart by
-    "present": PRESENT,
+    "rounds": [each._asdict() for each in ROUNDS],
     "vague": VAGUE,
     "damping": DAMPING,
     "step": GROUNDED_STEP,
@@ -41,7 +49,6 @@ CHOICES = {  # for a profile to record, and for saved work to be told apart by
     "window": object_mass.WINDOW,
     "person_weight": object_mass.PERSON_WEIGHT,
     "openings": object_mass.OPENINGS,
-    "caption_tokens": CAPTION_TOKENS,
 }
 
 
@@ -64,6 +71,8 @@ class Statistics:
         self.totals = torch.zeros(len(Mass._fields), device=vlm.device)  # H, T, V
         self.covariance, self.fisher = torch.zeros(2, *shape, device=vlm.device)
         self.positions = torch.zeros(2, device=vlm.device)  # in the covariance, and in the Fisher matrix
+        self._solved: dict[int, torch.Tensor] = {}  # by layer, the earlier rounds' gradient, in main memory
+        self._rounds = 0
 
     def add(
         self,
@@ -72,20 +81,29 @@ class Statistics:
         samples: Sequence[Sample],
         weights: Sequence[float],
         seeds: Sequence[int],
+        edit: Edit | None = None,
     ) -> None:
-        """The first captions, one for each of `seeds`, also count towards the Fisher matrix and the vague words."""
+        """Read captions under `edit`. The first few, one for each of `seeds`, also count towards the vague words.
+
+        The covariance and the Fisher matrix are the first round's, the latter from those few captions.
+        """
         vlm, tokens, head = self._vlm, self._tokens, self._vlm.model.get_output_embeddings()
         ids, mask = caption_tokens(vlm, captions)
         dtype = torch.bfloat16 if vlm.model.dtype == torch.bfloat16 else torch.float32  # fp16 would overflow
+        unedited: list[torch.Tensor] = []
         outputs: list[torch.Tensor] = []
+
+        def keep_unedited(module: Any, args: Any, output: torch.Tensor) -> None:
+            unedited.append(output.detach())
 
         def keep(module: Any, args: Any, output: torch.Tensor) -> None:
             outputs.append(output.requires_grad_())
 
-        with vlm.editing(), torch.enable_grad():
+        with vlm.editing([edit]), torch.enable_grad():
             prefix = prefill(vlm, queries)
             with ExitStack() as hooks:
                 for layer in vlm.layers:
+                    hooks.enter_context(layer.mlp.down_proj.register_forward_hook(keep_unedited, prepend=True))
                     hooks.enter_context(layer.mlp.down_proj.register_forward_hook(keep))
                 hidden = prefix.follow(ids, mask)
             probs = head(hidden.detach()).float().softmax(-1)
@@ -97,7 +115,7 @@ class Statistics:
             watched = probs[:, :, tokens.watched] * (
                 1 + moved @ head.weight[tokens.watched].float().T - drift[..., None]
             )
-            ys = [output.detach()[mask].to(dtype) for output in outputs]
+            ys = [output[mask].to(dtype) for output in unedited]
 
             def gradients(objective: torch.Tensor) -> list[torch.Tensor]:
                 return [g[mask].to(dtype) for g in torch.autograd.grad(objective, outputs, retain_graph=True)]
@@ -108,6 +126,8 @@ class Statistics:
             for index, mass in enumerate(masses):
                 self.totals[index] += mass.detach()
                 _accumulate(self.moments[index], gradients(mass), ys)
+            if self._rounds:
+                return
             _accumulate(self.covariance, ys, ys)
             self.positions += torch.stack([mask.sum(), mask[: len(seeds)].sum()])
             if seeds:
@@ -118,11 +138,12 @@ class Statistics:
                 fs = gradients(log_probs[mask[: len(seeds)]].sum())
                 _accumulate(self.fisher, fs, fs)
 
-    def solve(self) -> Subspace:
-        """Once only: it first adds the other processes' statistics to these."""
-        for sums in (*self.moments.flatten(0, 1), *self.covariance, *self.fisher, self.totals, self.positions):
+    def solve(self, this: Round) -> Subspace:
+        """End a round, adding the other processes' statistics to these. Returns the directions of all rounds so far."""
+        metric = [] if self._rounds else [*self.covariance, *self.fisher, self.positions]
+        for sums in (*self.moments.flatten(0, 1), self.totals, *metric):
             ranks.add_up(sums)
-        if not self.totals[0] > 0:
+        if not self._rounds and not self.totals[0] > 0:
             raise HimeError("`grounded` found nothing to learn from: no object is known to be absent from any photo.")
         scales = 1 / self.totals.clamp(min=1e-12)
         layers = []
@@ -130,8 +151,15 @@ class Statistics:
             m_h, m_t, m_v = precise(self.moments[:, layer] * scales[:, None, None], self._vlm.device)
             whiten_in = _whitener(precise(self.covariance[layer] / self.positions[0], self._vlm.device))
             whiten_out = _whitener(precise(self.fisher[layer] / self.positions[1], self._vlm.device))
-            u, values, v = top_singular(whiten_out @ (m_h - PRESENT * m_t + VAGUE * m_v) @ whiten_in.T)
+            gradient = this.weight * (m_h - this.price * m_t + VAGUE * m_v)
+            if self._rounds:
+                gradient += self._solved[layer].to(gradient)
+            self._solved[layer] = gradient.float().cpu()
+            u, values, v = top_singular(whiten_out @ gradient @ whiten_in.T)
             layers.append([part.cpu() for part in (v @ whiten_in, values, values[:, None] * u @ whiten_out)])
+        self.moments.zero_()
+        self.totals.zero_()
+        self._rounds += 1
         return Subspace(*(torch.stack(part).float() for part in zip(*ranks.joined(layers), strict=True)))
 
 
