@@ -30,10 +30,14 @@ def test_a_failed_export_leaves_nothing(vlm, profile, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("quantize", ["nf4", "int8"])
 def test_a_quantised_model_fits_takes_edits_and_exports_from_the_full_weights(
-    vlm, profile, tiny_folder, samples, tmp_path, quantize
+    vlm, profile, tiny_folder, samples, tmp_path, quantize, monkeypatch
 ):
     small = hime.load(tiny_folder, quantize=quantize)
     assert not small.layers[0].mlp.down_proj.weight.is_floating_point()
+    # Random weights write quite different captions after any rounding, so both models read the same ones.
+    monkeypatch.setattr(
+        "hime_core.editing.fitting._own_captions", lambda _, photos, *rest: [s.truthful for s in photos]
+    )
     fitted, full = (hime.fit(model, samples[:2]) for model in (small, vlm))
     first_values = [each.subspaces["grounded"].values[0, 0] for each in (fitted, full)]
     assert 0.5 < first_values[0] / first_values[1] < 2  # gradients reach the first layer through the quantised ones
