@@ -1,26 +1,33 @@
-PYTHON ?= python3
+# The recipes call nothing but Python, so that they run under any shell.
 VENV ?= .venv
-BIN := $(VENV)/bin
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+VENV_PYTHON := "$(VENV)/Scripts/python"
+else
+PYTHON ?= python3
+VENV_PYTHON := "$(VENV)/bin/python"
+endif
+TOUCH = $(PYTHON) -c "open('$@', 'w').close()"
 
 .PHONY: run test lint
 
 run: $(VENV)/.installed
-	$(BIN)/python app.py
+	$(VENV_PYTHON) app.py
 
 test: $(VENV)/.installed-dev
-	command -v chromium >/dev/null || $(BIN)/playwright install chromium
-	$(BIN)/pytest
+	$(PYTHON) -c "import shutil, sys; sys.exit(not shutil.which('chromium'))" || $(VENV_PYTHON) -m playwright install chromium
+	$(VENV_PYTHON) -m pytest
 
 lint: $(VENV)/.installed-dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(VENV_PYTHON) -m ruff check .
+	$(VENV_PYTHON) -m ruff format --check .
+	$(VENV_PYTHON) -m mypy
 
 $(VENV)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -e .
-	touch $@
+	$(VENV_PYTHON) -m pip install -e .
+	$(TOUCH)
 
 $(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt
-	$(BIN)/pip install -r requirements-dev.txt
-	touch $@
+	$(VENV_PYTHON) -m pip install -r requirements-dev.txt
+	$(TOUCH)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
-T = TypeVar("T")
 Listener = Callable[[str, Any], None]  # takes a message, and the result so far or None
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
@@ -55,13 +54,13 @@ class Bar(tqdm):
         return self.total != 0 and super().refresh(*args, **kwargs)  # the Hub draws its bars even with nothing to fetch
 
 
-def slices(items: Sequence[T], size: int) -> list[Sequence[T]]:
+def slices[T](items: Sequence[T], size: int) -> list[Sequence[T]]:
     """`items` in even slices of at most `size`."""
     count = -(-len(items) // size)
     return [items[index * len(items) // count : (index + 1) * len(items) // count] for index in range(count)]
 
 
-def batches(items: Sequence[T], size: int, description: str) -> Iterator[Sequence[T]]:
+def batches[T](items: Sequence[T], size: int, description: str) -> Iterator[Sequence[T]]:
     """The slices of `items`, under a progress bar."""
     with Bar(total=len(items), desc=description) as bar:
         for batch in slices(items, size):

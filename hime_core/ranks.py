@@ -8,9 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _PATIENCE = timedelta(hours=12)  # the others wait while one works through its share
 _group: Any = None  # torch.distributed, inside `together`
@@ -49,12 +47,12 @@ def is_first() -> bool:
     return rank() == 0
 
 
-def mine(items: Sequence[T]) -> Sequence[T]:
+def mine[T](items: Sequence[T]) -> Sequence[T]:
     """This process's share: one stretch of `items`."""
     return items[rank() * len(items) // count() : (rank() + 1) * len(items) // count()]
 
 
-def joined(share: list[T]) -> list[T]:
+def joined[T](share: list[T]) -> list[T]:
     """Every process's list, end to end, which undoes `mine`."""
     if not _group:
         return share
@@ -70,6 +68,6 @@ def add_up(tensor: Any) -> None:
         tensor.copy_(total)
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """Only the first process does `work`; all get its result."""
     return joined([work()] if is_first() else [])[0]

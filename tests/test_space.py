@@ -55,6 +55,7 @@ def test_a_space_does_its_gpu_work_in_forked_workers_and_keeps_visitors_to_its_l
     shutil.copy(profile_file, staged / "assets" / "profiles")
     platform = {
         "SPACE_ID": "someone/hime",
+        "SPACES_ZERO_GPU": "true",
         "PYTHONPATH": str(Path(__file__).with_name("forking")),
         "FORKED_CALLS": str(tmp_path / "calls"),
         "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork

@@ -7,14 +7,12 @@ import unicodedata
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, StringConstraints, ValidationError
 
 from hime_core.errors import HimeError, first_line
 from hime_core.files import PathLike
-
-Schema = TypeVar("Schema", bound=BaseModel)
 
 _SPACE = re.compile(r"\s*")
 _NUMBERED = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d+)(?:\.0|\.[a-z]{3,4})?", re.IGNORECASE)
@@ -38,7 +36,7 @@ class Record(NamedTuple):
     where: str
     value: Any
 
-    def parse(self, schema: type[Schema]) -> Schema:
+    def parse[Schema: BaseModel](self, schema: type[Schema]) -> Schema:
         try:
             return schema.model_validate(self.value)
         except ValidationError as error:

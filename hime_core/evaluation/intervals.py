@@ -41,7 +41,7 @@ def tabulate(rows: list[dict[str, float]]) -> Counts:
 
 
 def totals(counts: Counts, formula: Formula) -> dict[str, float | None]:
-    scores = formula({name: values.sum() for name, values in counts.items()})
+    scores = formula({name: np.asarray(values.sum()) for name, values in counts.items()})
     return {name: float(value) if np.isfinite(value) else None for name, value in scores.items()}
 
 

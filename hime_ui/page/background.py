@@ -9,12 +9,10 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextvars import copy_context
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from hime_core.errors import HimeError, explained
 from hime_core.progress import listening
-
-T = TypeVar("T")
 
 _REFRESH_SECONDS = 0.15
 _ABANDONED_SECONDS = 30
@@ -24,7 +22,7 @@ class Stopped(BaseException):
     """The work was cancelled. Not an Exception, so that no library's handler swallows it."""
 
 
-class Job(Generic[T]):
+class Job[T]:
     """Runs `work`. Iterate to follow it, then take `result()`."""
 
     def __init__(self, work: Callable[[], T], wanted: Callable[[], bool] = lambda: True) -> None:

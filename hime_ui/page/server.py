@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import gradio as gr
-from spaces.config import Config  # on ZeroGPU, this must come before anything touches CUDA
 
 from hime_core import defaults
 from hime_core.errors import HimeError
@@ -21,7 +20,6 @@ from hime_ui.page.events import QUIET
 from hime_ui.page.layers import LayersTab
 from hime_ui.page.shelf import Loading, Shelf
 from hime_ui.page.studio import Studio, Visit
-from hime_ui.page.zero_gpu import in_workers
 
 _SWEEP_SECONDS = 600
 _FIRST_PAGE_SECONDS = 10
@@ -73,7 +71,10 @@ def serve(model: str | None, profile: Path | None, loading: Loading, port: int |
     host = os.environ.get("GRADIO_SERVER_NAME", "127.0.0.1")
     local = host in ("127.0.0.1", "localhost") and not share and "SPACE_ID" not in os.environ
     studio = Studio(Shelf(loading), model, profile, local)
-    if Config.zero_gpu:
+    zero_gpu = os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
+    if zero_gpu:
+        from hime_ui.page.zero_gpu import in_workers
+
         studio.shelf.stock(studio.models)
         studio.shelf = in_workers(studio.shelf)
     page, opened = build(studio), threading.Event()
@@ -93,7 +94,7 @@ def serve(model: str | None, profile: Path | None, loading: Loading, port: int |
         ssr_mode=False,
         prevent_thread_lock=True,
     )
-    if not Config.zero_gpu:
+    if not zero_gpu:
         threading.Thread(target=_warm_up, args=(studio, opened), daemon=True).start()
     page.block_thread()
 
