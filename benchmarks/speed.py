@@ -62,10 +62,13 @@ def time_fit(vlm: hime.VLM, plain: PlainRoute, paired: list[hime.Sample]) -> Non
 
 def time_comparisons(vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, photos: list[Path]) -> None:
     edit = profile.edit()
-    memos = {photo: CaptionMemo(partial(write_captions, vlm, photo, plain.decoding)) for photo in photos}
+    memos = {
+        photo: partial(CaptionMemo().captions, write=partial(write_captions, vlm, photo, plain.decoding))
+        for photo in photos
+    }
     plain.apply(edit)
     slow, theirs = timed(lambda: [text for photo in photos for text in plain.both(photo)])
-    fast, texts = timed(lambda: [text for memo in memos.values() for text in memo.captions([None, edit])])
+    fast, texts = timed(lambda: [text for memo in memos.values() for text in memo([None, edit])])
     row("first comparison of a photo", slow / len(photos), fast / len(photos), theirs, texts)
     moves = {
         "slider: half the k": profile.edit(k=max(1, edit.setting.k // 2)),
@@ -74,7 +77,7 @@ def time_comparisons(vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, ph
     for job, moved in moves.items():
         editing = timed(plain.apply, moved)[0]
         slow, theirs = timed(lambda: [plain.caption(plain.edited, photo) for photo in photos])
-        fast, texts = timed(lambda moved: [memo.captions([None, moved])[1] for memo in memos.values()], moved)
+        fast, texts = timed(lambda moved: [memo([None, moved])[1] for memo in memos.values()], moved)
         row(job, editing + slow / len(photos), fast / len(photos), theirs, texts)
 
 

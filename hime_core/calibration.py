@@ -13,7 +13,7 @@ from hime_core import ranks
 from hime_core.data.datasets import Sample
 from hime_core.data.survey import survey
 from hime_core.editing import grounded
-from hime_core.editing.fitting import fit
+from hime_core.editing.fitting import default_style, fit, require_short_pairs
 from hime_core.editing.profile import Profile
 from hime_core.evaluation.journal import Journal
 from hime_core.evaluation.tuning import split, tune
@@ -82,6 +82,8 @@ def calibrate(
 
     Given a `profile`, fit nothing and tune it on all the photos. `search` goes to `tune`.
     """
+    if profile is None:
+        require_short_pairs(vlm, samples, [default_style(samples)])
     checked = survey(sample.image for sample in samples)
     samples = checked.keep(samples)
     fitted_on = profile.provenance.model_dump(exclude={"tuned"}) if profile else vocabulary and vocabulary.name

@@ -67,16 +67,19 @@ class CaptionMemo:
     Edits with equal matrices share an entry, so strength 0 is the original's very caption in any dtype.
     """
 
-    def __init__(self, write: Writer) -> None:
-        self._write = write
+    def __init__(self) -> None:
         self._texts: dict[str | None, str] = {}
 
-    def missing(self, edits: Sequence[Edit | None]) -> list[Edit | None]:
-        return list({_key(edit): edit for edit in edits if _key(edit) not in self._texts}.values())
+    def __len__(self) -> int:
+        return len(self._texts)
 
-    def captions(self, edits: Sequence[Edit | None]) -> list[str]:
+    def known(self, edits: Sequence[Edit | None]) -> list[str] | None:
+        """One caption an edit, if all have been written."""
+        return None if self._missing(edits) else [self._texts[_key(edit)] for edit in edits]
+
+    def captions(self, edits: Sequence[Edit | None], write: Writer) -> list[str]:
         """One caption an edit. While some are being written, all of them are announced as far as they go."""
-        keys, new = [_key(edit) for edit in edits], self.missing(edits)
+        keys, new = [_key(edit) for edit in edits], self._missing(edits)
 
         def everything(texts: list[str]) -> list[str]:
             so_far = self._texts | dict(zip(map(_key, new), texts, strict=True))
@@ -84,10 +87,12 @@ class CaptionMemo:
 
         if new:
             with relaying(everything):
-                written = self._write(new, list(self._texts.values())[-_DRAFTS:])
-            for edit, text in zip(new, written, strict=True):
-                self._texts.setdefault(_key(edit), text)  # what another thread has already shown stays
+                written = write(new, list(self._texts.values())[-_DRAFTS:])
+            self._texts |= dict(zip(map(_key, new), written, strict=True))
         return [self._texts[key] for key in keys]
+
+    def _missing(self, edits: Sequence[Edit | None]) -> list[Edit | None]:
+        return list({_key(edit): edit for edit in edits if _key(edit) not in self._texts}.values())
 
 
 def _key(edit: Edit | None) -> str | None:
@@ -105,8 +110,8 @@ def compare(
     num_beams: int = 1,
 ) -> Comparison:
     """`judge` is `Detector().detect(image)`, or any function from a category to its verdict."""
-    memo = CaptionMemo(partial(write_captions, vlm, image, Decoding(prompt, max_new_tokens, num_beams)))
-    original, edited = memo.captions([None, edit])
+    write = partial(write_captions, vlm, image, Decoding(prompt, max_new_tokens, num_beams))
+    original, edited = CaptionMemo().captions([None, edit], write)
     if isinstance(judge, Detection):
         judge = double_checked(judge, vlm, image, [original, edited]).verdict
     return Comparison.of(original, edited, judge)

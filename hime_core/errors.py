@@ -4,9 +4,14 @@ import errno
 
 from pydantic import ValidationError
 
+from hime_core.text import printable
+
 
 class HimeError(ValueError):
     """Bad input or an unusable setting. The message is one line and names the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message).replace("\n", " "))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -21,7 +26,7 @@ def explained(error: Exception) -> str | None:
         return "The machine ran out of memory; try fewer tokens or beams, or a quantised model."
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return "The disk is full; free some space and run this again. Finished work is kept."
-    return first_line(error) if isinstance(error, HimeError | OSError) else None
+    return printable(first_line(error)) if isinstance(error, HimeError | OSError) else None
 
 
 def first_line(error: BaseException) -> str:

@@ -35,6 +35,11 @@ def announce(message: str, so_far: Any = None) -> None:
         listener(message, so_far)
 
 
+def heartbeat() -> None:
+    """Give the listener a chance to stop the work, with nothing new to tell it."""
+    announce("")
+
+
 class Bar(tqdm):
     """A progress bar that also reports to the listener of the thread that made it."""
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import HfApi, SpaceHardware
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import httpx
 
 from hime_core.editing.profile import Profile
 from hime_core.errors import HimeError, first_line
@@ -56,8 +57,11 @@ def upload(folder: Path, space: str, hardware: str, private: bool, replace: bool
             delete_patterns=[f"{name}/*" for name in _FOLDERS],
             commit_message="Deploy HIME Studio",
         )
-    except (HFValidationError, OSError) as error:
-        raise HimeError(
-            f"Could not deploy {space}; check the name, the network and `hf auth login` ({first_line(error)})"
-        ) from error
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        advice = " Check `hf auth login`." if status in (401, 403) else ""
+        reason = error.server_message or first_line(error)
+        raise HimeError(f"The Hub refused to deploy {space} ({status}): {reason}{advice}") from error
+    except (HFValidationError, httpx.HTTPError, OSError) as error:
+        raise HimeError(f"Could not deploy {space}; check the name and the network ({first_line(error)})") from error
     return str(address)

@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parent.parent
@@ -33,6 +34,8 @@ def running_app(*options, root=ROOT, **environment):
             assert process.poll() is None
             yield f"http://127.0.0.1:{port}"
         finally:
+            for worker in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
+                worker.kill()
             process.kill()
 
 

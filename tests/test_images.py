@@ -92,3 +92,17 @@ def test_a_resized_copy_is_recognised(picture, tmp_path):
     picture.resize((50, 50)).save(tmp_path / "small.jpg")
     assert look_alike(sketch(tmp_path / "small.jpg"), sketch(ASSETS / "examples" / "coffee.jpg"))
     assert not look_alike(sketch(tmp_path / "small.jpg"), sketch(ASSETS / "examples" / "cat.jpg"))
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "CMYK", "I;16"])
+def test_a_huge_photo_looks_as_it_would_if_it_were_converted_whole(picture, monkeypatch, mode):
+    photo = picture.convert("L" if mode == "I;16" else mode).resize((7000, 500))
+    if mode == "I;16":
+        photo = Image.fromarray(np.asarray(photo).astype(np.uint16) * 257)
+    if mode == "RGBA":
+        photo.paste((0, 0, 0, 0), (0, 0, 3000, 200))
+    photo.getexif()[274] = 6
+    whole = load_image(photo)
+    monkeypatch.setattr("hime_core.data.images._HUGE_PIXELS", 10**6)
+    assert whole.size == (146, 2048)
+    assert 0 < distance(load_image(photo), whole) < 2

@@ -128,11 +128,11 @@ def test_threads_never_see_each_others_edit(vlm, profile, samples):
 
 
 def test_captions_stream_and_a_known_one_is_not_generated_again(vlm, profile, samples):
-    memo, seen = CaptionMemo(partial(write_captions, vlm, samples[0].image, Decoding("Describe.", 6))), []
+    memo, write, seen = CaptionMemo(), partial(write_captions, vlm, samples[0].image, Decoding("Describe.", 6)), []
     with listening(lambda message, texts: seen.append(texts)):
-        texts = memo.captions([None, profile.edit()])
+        texts = memo.captions([None, profile.edit()], write)
         assert (len(seen), seen[-1]) == (7, texts)
-        assert memo.captions([profile.edit(strength=0), profile.edit()]) == texts
+        assert memo.captions([profile.edit(strength=0), profile.edit()], write) == texts
         assert len(seen) == 7
 
 

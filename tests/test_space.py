@@ -1,19 +1,23 @@
-"""The staged Space, with its GPU work in forked workers, and what it lets a visitor do."""
+"""The staged Space under the real `spaces` package, and what it lets a visitor do."""
 
 import shutil
+import zipfile
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import parse_qs, urlsplit
 
 import gradio
+import psutil
 import pytest
 from browser import caption, letters_of, open_tab, running_app, settled, upload, visit
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
-from huggingface_hub import RepoCard, RepoUrl
+from huggingface_hub import HfApi, RepoCard, RepoUrl
 from playwright.sync_api import expect
+from servers import serving
 
 from hime_ui import deploy
-from hime_ui.page.zero_gpu import SECONDS
 
 
 @pytest.fixture
@@ -47,25 +51,70 @@ def test_deploy_uploads_the_staged_files_and_overwrites_only_when_told(cli, prof
     assert "a model from the Hub" in cli("deploy", "someone/hime", "--profile", profile_file, fails=True)
 
 
-def test_a_space_does_its_gpu_work_in_forked_workers_and_keeps_visitors_to_its_list(
-    browser, staged, vlm, profile, profile_file, detector_folder, held_out_file, samples, tmp_path
+@pytest.mark.parametrize(
+    ("refusal", "said"),
+    [((402, {"error": "ZeroGPU needs a PRO account"}), "(402): ZeroGPU needs a PRO"), (None, "check the name and the")],
+)
+def test_deploy_passes_on_why_it_failed(cli, monkeypatch, refusal, said):
+    with serving(lambda request: refusal) as hub:
+        monkeypatch.setattr(deploy, "HfApi", partial(HfApi, endpoint=hub, token="made-up"))
+        assert said in cli("deploy", "someone/hime", "--replace", fails=True)
+
+
+@pytest.fixture
+def zero_gpu(tmp_path):
+    """The environment of a ZeroGPU Space, and the seconds that each GPU run so far has asked for."""
+    pytest.importorskip("spaces")
+    runs = []
+
+    def scheduler(request):
+        address = urlsplit(request.path)
+        if address.path == "/schedule":
+            runs.append(int(parse_qs(address.query)["durationSeconds"][0]))
+        return 200, {"idle": True, "nvidiaIndex": 0, "nvidiaUUID": "none", "allowToken": "allowed"}
+
+    (tmp_path / "cgroup").write_text("0::/\n")
+    with serving(scheduler) as address:
+        environment = {
+            "SPACE_ID": "someone/hime",
+            "SPACES_ZERO_GPU": "true",
+            "SPACES_ZERO_DEVICE_API_URL": address,
+            "ZEROGPU_OFFLOAD_DIR": str(tmp_path / "packed"),
+            "ZEROGPU_MMAP_AUTOPRUNE_PATTERN": str(tmp_path / "model" / "*"),
+            "ZEROGPU_PROC_SELF_CGROUP_PATH": str(tmp_path / "cgroup"),
+            "PYTHONPATH": str(Path(__file__).with_name("without_gpu")),
+        }
+        yield environment, runs
+
+
+def test_a_zero_gpu_space_starts_and_does_each_job_in_one_run_within_the_quota(
+    browser, staged, zero_gpu, vlm, profile, tiny_folder, detector_folder, held_out_file, samples, tmp_path
 ):
+    environment, runs = zero_gpu
+    model = shutil.copytree(tiny_folder, tmp_path / "model")  # where `spaces` deletes the weights that it has packed
     shutil.rmtree(staged / "assets" / "profiles")
-    (staged / "assets" / "profiles").mkdir()
-    shutil.copy(profile_file, staged / "assets" / "profiles")
-    platform = {
-        "SPACE_ID": "someone/hime",
-        "SPACES_ZERO_GPU": "true",
-        "PYTHONPATH": str(Path(__file__).with_name("forking")),
-        "FORKED_CALLS": str(tmp_path / "calls"),
-        "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork
-    }
-    with running_app("--detector", detector_folder, root=staged, **platform) as url:
+    profile.save(tmp_path / "profile")
+    options = ["--model", model, "--profile", tmp_path / "profile", "--detector", detector_folder]
+    with running_app(*options, root=staged, **environment) as url:
+        assert any((tmp_path / "packed").iterdir())
         page = visit(browser, url)
         upload(page, samples[0].image)
         settled(page)
         expect(caption(page, "edited")).to_have_text(letters_of(vlm.caption(samples[0].image, edit=profile.edit())))
+        expect(page.locator("#original mark.hallucinated").first).to_be_visible()
+        assert len(runs) == 1
+
+        page.get_by_role("button", name="This photo under every k").click()
+        page.get_by_role("button", name="Caption it under every k").click()
+        expect(page.locator("#ladder .hime-caption")).to_have_count(32)
+        assert len(runs) == 2
+        assert max(process.num_fds() for process in psutil.Process().children() if "app.py" in process.cmdline()) < 64
+
         expect(page.get_by_label("Merged checkpoint")).to_have_count(0)
+        page.get_by_role("button", name="Export this edit").click()
+        with page.expect_download() as download:
+            page.locator("#export a").click()
+        assert "adapter_model.safetensors" in zipfile.ZipFile(download.value.path()).namelist()
 
         open_tab(page, "Layers")
         expect(page.locator("#words tr")).to_have_count(33)
@@ -86,4 +135,4 @@ def test_a_space_does_its_gpu_work_in_forked_workers_and_keeps_visitors_to_its_l
 
         with pytest.raises(AppError, match="listed models"):
             Client(url).predict(handle_file(samples[0].image), model=str(detector_folder), api_name="/compare")
-    assert {line.split()[0] for line in (tmp_path / "calls").read_text().splitlines()} == set(SECONDS)
+    assert 1.5 * max(runs) <= 120  # the slower cards ask for half as much again, of an anonymous visitor's day

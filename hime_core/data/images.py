@@ -3,12 +3,14 @@
 import hashlib
 import io
 import os
+import threading
 import warnings
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from hime_core.defaults import MAX_PIXELS
 from hime_core.errors import HimeError, first_line
@@ -22,6 +24,10 @@ ImageLike = Image.Image | PathLike
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".gif", ".bmp", ".tif", ".tiff")
 LONGEST_SIDE = 2048  # the most that any supported processor keeps
 THREADS = min(8, os.cpu_count() or 1)  # that open photos at once
+
+_HUGE_PIXELS = 2**25
+_ONE_HUGE_PHOTO = threading.Lock()  # is decoded at a time, since one can take half a gigabyte
+_TILE = 1024
 
 
 def load_image(source: ImageLike) -> Image.Image:
@@ -53,12 +59,12 @@ def _fitted(image: Image.Image) -> tuple[int, int]:
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    icc = image.info.get("icc_profile")
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    if image.mode != "CMYK":
+    if image.width * image.height > _HUGE_PIXELS:
+        with _ONE_HUGE_PHOTO:
+            image = _reduced(image)
+    image = _eight_bits(ImageOps.exif_transpose(image))
+    icc, alpha = image.info.get("icc_profile"), image.getchannel("A") if image.mode == "RGBA" else None
+    if alpha:
         image = image.convert("RGB")
     image = image.resize(_fitted(image), Image.Resampling.LANCZOS, reducing_gap=2.0)
     if icc and icc[16:20].strip() == image.mode.encode():  # the header names the profile's colour space
@@ -67,6 +73,28 @@ def _as_seen(image: Image.Image) -> Image.Image:
     picture = Image.new("RGB", image.size, "white")
     picture.paste(image.convert("RGB"), mask=alpha.resize(image.size) if alpha else None)
     return picture
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """As RGB, RGBA or CMYK."""
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    mode = "RGBA" if image.has_transparency_data else "CMYK" if image.mode == "CMYK" else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _reduced(image: Image.Image) -> Image.Image:
+    """Within LONGEST_SIDE. It is converted a tile at a time, so that no second full-size copy is made."""
+    factor = min(max(image.size) // LONGEST_SIDE, _TILE)
+    side = factor * (_TILE // factor)
+    small = Image.new(_eight_bits(image.crop((0, 0, 1, 1))).mode, [-(-length // factor) for length in image.size])
+    for left, top in product(range(0, image.width, side), range(0, image.height, side)):
+        tile = image.crop((left, top, min(left + side, image.width), min(top + side, image.height)))
+        small.paste(_eight_bits(tile).reduce(factor), (left // factor, top // factor))
+    small = small.resize(_fitted(image), Image.Resampling.LANCZOS, (0, 0, image.width / factor, image.height / factor))
+    small.info = {"icc_profile": image.info.get("icc_profile")}
+    small.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return small
 
 
 def list_images(folder: Path) -> list[Path]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hime_core.defaults import MAX_PAIR_CHARACTERS, MAX_PAIR_TOKENS
 from hime_core.editing.attention_maps import Reduced, reducing
 from hime_core.errors import HimeError
 from hime_core.models.forcing import caption_tokens, prefill
@@ -19,6 +20,9 @@ from hime_core.models.vlm import VLM
 
 # Algorithm 1's attention-weighted mean, the same without the first token, and Nullu's plain mean.
 POOLINGS = ("attention", "attention-without-sink", "mean")
+
+_MOST_ROWS = 16
+_SCORES_ON_A_CPU, _SCORES_ON_A_GPU = 2**25, 2**28  # in one layer's attention maps
 
 
 class Capture(NamedTuple):
@@ -32,6 +36,21 @@ class _Rows(NamedTuple):
     counts: torch.Tensor  # of the entries between real tokens
     columns: torch.Tensor  # attention received by each key
     hidden: torch.Tensor  # the block's output at these rows
+
+
+def require_short(vlm: VLM, caption: str, where: str) -> None:
+    """Refuse a caption whose attention maps would fill the memory."""
+    if len(caption) > MAX_PAIR_CHARACTERS or len(vlm.answer_ids(caption)) > MAX_PAIR_TOKENS:
+        raise HimeError(
+            f"{where}: a caption may have at most {MAX_PAIR_CHARACTERS:,} characters and {MAX_PAIR_TOKENS:,} tokens."
+        )
+
+
+def rows_to_capture(vlm: VLM, tokens: int) -> int:
+    """How many sequences of this length to capture together."""
+    scores = _SCORES_ON_A_GPU if vlm.device.type == "cuda" else _SCORES_ON_A_CPU
+    by_maps = scores // (vlm.decoder.config.num_attention_heads * tokens**2)
+    return max(1, min(_MOST_ROWS, by_maps, vlm.rows_that_fit(tokens, copies=6)))
 
 
 @torch.no_grad()

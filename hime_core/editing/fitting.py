@@ -13,7 +13,7 @@ from hime_core.data.datasets import Sample, require_labels
 from hime_core.data.pairs import Pair, PairBuilder
 from hime_core.data.survey import survey
 from hime_core.editing import grounded, his
-from hime_core.editing.capture import capture
+from hime_core.editing.capture import capture, require_short, rows_to_capture
 from hime_core.editing.edit import Edit
 from hime_core.editing.profile import LayerScores, Profile, pair_subspaces
 from hime_core.editing.provenance import CalibrationPhoto, Provenance
@@ -25,7 +25,6 @@ from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.progress import batches
 
-_CAPTURE_ROWS = 16
 _GRADIENT_ROWS = 8
 
 _CHOICES = {
@@ -60,6 +59,7 @@ def fit(
     styles = _styles(samples, pairs)
     if max_pairs is not None and max_pairs < 1:
         raise HimeError("The number of pairs must be at least 1.")
+    require_short_pairs(vlm, samples, styles)
     checked = survey(sample.image for sample in samples)
     samples = checked.keep(samples)
     photos = [CalibrationPhoto(image_id=s.image_id, **checked.readable[s.image]._asdict()) for s in samples]
@@ -93,10 +93,24 @@ def fit(
     return _with_grounded(vlm, profile, samples, captions, vocabulary) if with_grounded else profile
 
 
+def require_short_pairs(vlm: VLM, samples: Sequence[Sample], styles: Sequence[str]) -> None:
+    """Check, before any slow work, the texts that pairs of these styles are made from."""
+    for sample in samples:
+        if "given" in styles:
+            require_short(vlm, sample.truthful or "", sample.where)
+            require_short(vlm, sample.hallucinated or "", sample.where)
+        if "swap" in styles or "add" in styles:
+            require_short(vlm, " ".join(sample.captions), sample.where)
+
+
+def default_style(samples: Sequence[Sample]) -> PairStyle:
+    return "given" if any(sample.truthful for sample in samples) else "swap"
+
+
 def _styles(samples: Sequence[Sample], asked: Sequence[Any]) -> list[PairStyle]:
     if not samples:
         raise HimeError("There are no photos to fit on.")
-    styles = list(dict.fromkeys(asked)) or ["given" if any(sample.truthful for sample in samples) else "swap"]
+    styles = list(dict.fromkeys(asked)) or [default_style(samples)]
     for style in styles:
         if style not in get_args(PairStyle):
             raise HimeError(f"The pair style must be one of {', '.join(get_args(PairStyle))}, not {style!r}.")
@@ -146,10 +160,11 @@ def _fit_pairs(
     vlm: VLM, pairs: list[tuple[Sample, Pair]], prompt: str, seed: int, description: str
 ) -> tuple[LayerScores, list[Subspace]]:
     pairs = sorted(pairs, key=lambda item: len(item[1].hallucinated))  # like lengths together waste less on padding
-    longest = len(encode_all(vlm, [pairs[-1][0]], prompt)[0]) + len(vlm.answer_ids(pairs[-1][1].hallucinated))
+    longest = max(len(vlm.answer_ids(text)) for _, pair in pairs for text in pair)
+    longest += len(encode_all(vlm, [pairs[-1][0]], prompt)[0])
     pairs, captured = list(ranks.mine(pairs)), []
     with closing(_encode_each(vlm, [sample for sample, _ in pairs], prompt)) as queries:
-        for batch in batches(pairs, min(_CAPTURE_ROWS, vlm.rows_that_fit(longest, copies=6)), description):
+        for batch in batches(pairs, rows_to_capture(vlm, longest), description):
             sides = zip(*(pair for _, pair in batch), strict=True)
             true, false = capture(vlm, list(islice(queries, len(batch))), *sides)
             captured.append((true.counts, false.counts, true.features - false.features))

@@ -5,7 +5,7 @@ import torch
 from hime_core import defaults
 from hime_core.data.images import ImageLike
 from hime_core.editing import his
-from hime_core.editing.capture import capture
+from hime_core.editing.capture import capture, require_short
 from hime_core.errors import HimeError
 from hime_core.models.vlm import VLM
 
@@ -14,8 +14,9 @@ def pair_scores(
     vlm: VLM, image: ImageLike, truthful: str, hallucinated: str, prompt: str = defaults.PROMPT
 ) -> his.PairScores:
     for text in (truthful, hallucinated):
-        if not 0 < len(text.strip()) <= defaults.MAX_PROMPT_CHARACTERS:
-            raise HimeError(f"Each caption of the pair needs from 1 to {defaults.MAX_PROMPT_CHARACTERS:,} characters.")
+        if not text.strip():
+            raise HimeError("Each caption of the pair needs some text.")
+        require_short(vlm, text, "The pair")
     sides = capture(vlm, [vlm.encode(image, prompt)], [truthful.strip()], [hallucinated.strip()])
     p, q = (side.counts[0].double().numpy() for side in sides)
     return his.PairScores(his.his(p, q), his.distribution(p), his.distribution(q))

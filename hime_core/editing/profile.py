@@ -1,6 +1,5 @@
 """A profile: everything that fitting learnt about one model, in one safetensors file."""
 
-import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +11,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from hime_core.defaults import RANK
 from hime_core.editing.edit import Edit, Factors, Site
 from hime_core.editing.his import Array, complement
 from hime_core.editing.provenance import ModelIdentity, Provenance, Tuned
@@ -116,10 +116,14 @@ class Profile:
         if setting.method == "grounded" and strengths.any():
             # Each direction lowers the objective by its squared singular value, to first order.
             drop = strengths @ subspace.values[:, :k].double().square().sum(1).numpy()
+            if not drop > 0:
+                raise HimeError("The profile's `grounded` directions are empty in these layers; fit it again.")
             strengths *= GROUNDED_STEP * setting.strength / drop
         factors = {}
         for layer in np.flatnonzero(strengths).tolist():
             pair = Factors(subspace.read[layer, :k].clone(), float(strengths[layer]) * subspace.written[layer, :k])
+            if not pair.write.isfinite().all():
+                raise HimeError(f"The profile gives an edit that is not finite in layer {layer}; fit it again.")
             factors[Site(layer, "down_proj")] = pair
             if setting.target == "both":
                 factors[Site(layer, "up_proj")] = pair
@@ -147,24 +151,27 @@ class Profile:
     @classmethod
     def load(cls, path: PathLike) -> "Profile":
         provenance = read_provenance(path)
-        with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
-        names = [name for style in provenance.pairs for name in pair_subspaces(style)]
-        if "grounded:read" in tensors:
-            names.append("grounded")
         depth, width = provenance.model.depth, provenance.model.width
+        names = [name for style in provenance.pairs for name in pair_subspaces(style)]
         try:
-            layer_scores = {s: LayerScores(*tensors[f"his/{s}"].view(3, depth).numpy()) for s in provenance.pairs}
-            subspaces = {name: _read_subspace(tensors, name, depth, width) for name in names}
-        except (KeyError, RuntimeError) as error:
+            with safe_open(path, "pt") as file:
+                if "grounded:read" in file.keys():  # noqa: SIM118 (not a dict)
+                    names.append("grounded")
+                scores = {s: LayerScores(*_read(file, f"his/{s}", 3, depth).double().numpy()) for s in provenance.pairs}
+                subspaces = {name: _read_subspace(file, name, depth, width) for name in names}
+            if not scores or depth < 1:
+                raise ValueError("it has no HIS")
+        except (SafetensorError, ValueError, RuntimeError) as error:
             raise HimeError(f"{path} is a damaged profile ({first_line(error)}); fit or download it again.") from error
-        if not layer_scores or not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise HimeError(f"{path} is a damaged profile (missing or non-finite values); fit or download it again.")
-        return cls(provenance, layer_scores, subspaces)
+        return cls(provenance, scores, subspaces)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for subspace in self.subspaces.values() for part in subspace if part is not None)
 
     @cached_property
     def _random(self) -> Subspace:
-        return random_directions(self.model.depth, self.model.width, self.provenance.seed)
+        return random_directions(self.model.depth, self.model.width, self.provenance.seed % 2**32)
 
 
 def pair_subspaces(style: PairStyle) -> list[str]:
@@ -172,10 +179,22 @@ def pair_subspaces(style: PairStyle) -> list[str]:
     return [subspace_name("hime", style), subspace_name("hime", style, "drop"), subspace_name("nullu", style)]
 
 
-def _read_subspace(tensors: dict[str, torch.Tensor], name: str, depth: int, width: int) -> Subspace:
-    values = tensors[f"{name}:values"].view(depth, -1)
-    read = tensors[f"{name}:read"].view(*values.shape, width)
-    return Subspace(read, values, tensors[f"{name}:write"].view_as(read) if name == "grounded" else None)
+def _read(file: Any, name: str, *shape: int) -> torch.Tensor:
+    """The shape is checked before the values are read."""
+    if file.get_slice(name).get_shape() != list(shape):
+        raise ValueError(f"{name} does not have the shape {shape}")
+    if not (tensor := file.get_tensor(name).clone()).isfinite().all():
+        raise ValueError(f"{name} has values that are not finite")
+    return tensor
+
+
+def _read_subspace(file: Any, name: str, depth: int, width: int) -> Subspace:
+    _, rank = file.get_slice(f"{name}:values").get_shape()
+    if not 1 <= rank <= RANK:
+        raise ValueError(f"{name} has {rank} directions a layer, not from 1 to {RANK}")
+    read, values = _read(file, f"{name}:read", depth, rank, width), _read(file, f"{name}:values", depth, rank)
+    write = _read(file, f"{name}:write", depth, rank, width).float() if name == "grounded" else None
+    return Subspace(read.float(), values.float(), write)
 
 
 def read_provenance(path: PathLike) -> Provenance:
@@ -188,8 +207,8 @@ def read_provenance(path: PathLike) -> Provenance:
             raise HimeError(f"{path} is a safetensors file, but not a HIME profile.")
         if (version := metadata["hime_profile"]) != str(FORMAT_VERSION):
             raise HimeError(f"{path} has format version {version}, newer than this release reads; upgrade HIME Studio.")
-        return Provenance.model_validate(json.loads(metadata["provenance"]))
-    except (SafetensorError, KeyError, json.JSONDecodeError, ValidationError) as error:
+        return Provenance.model_validate_json(metadata["provenance"])
+    except (SafetensorError, KeyError, ValidationError) as error:
         raise HimeError(
             f"{path} is damaged or not a profile ({first_line(error)}); fit or download it again."
         ) from error

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from hime_core.data.records import Items, Table
 from hime_core.editing.settings import Method, PairStyle, Setting
 from hime_core.errors import HimeError
 
@@ -24,6 +25,11 @@ class ModelIdentity(BaseModel):
         if self.fingerprint != loaded.fingerprint:
             other = "other weights under that name" if self.name == loaded.name else loaded.name
             raise HimeError(f"The profile was fitted for {self.name}, not for {other}; make one with `hime fit`.")
+        if (self.depth, self.width) != (loaded.depth, loaded.width):
+            raise HimeError(
+                f"The profile is for {self.depth} layers of width {self.width}, but {loaded.name} has "
+                f"{loaded.depth} of width {loaded.width}; fit or download it again."
+            )
         if self.image_settings != loaded.image_settings:
             raise HimeError(
                 f"The profile was fitted with the image settings {self.image_settings}, not {loaded.image_settings}; "
@@ -42,8 +48,8 @@ class Measurement(BaseModel):
 
     photos: int
     vocabulary: str
-    original: dict[str, float | None]
-    edited: dict[str, float | None]
+    original: Table[str, float | None]
+    edited: Table[str, float | None]
     verdict: str
 
 
@@ -57,9 +63,9 @@ class Provenance(BaseModel):
     model: ModelIdentity
     precision: str
     prompt: str
-    photos: list[CalibrationPhoto]
-    unreadable: list[str] = []  # why each photo that was left out could not be read
-    pairs: dict[PairStyle, int]  # how many of each style; the first style is the default
+    photos: Items[CalibrationPhoto]
+    unreadable: Items[str] = []  # why each photo that was left out could not be read
+    pairs: Table[PairStyle, int]  # how many of each style; the first style is the default
     choices: dict[str, Any]  # how each open point of the method was settled
     seed: int
-    tuned: dict[Method, Tuned] = {}
+    tuned: Table[Method, Tuned] = {}

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from hime_core.data.records import read_records
+from hime_core.data.records import Items, Table, read_document
 from hime_core.editing.settings import Setting
 from hime_core.errors import HimeError
 from hime_core.evaluation.intervals import Difference, Metric
@@ -29,13 +29,14 @@ class Arm(BaseModel):
 
     name: str
     setting: Setting | None = None
-    scores: dict[str, float | None]
-    differences: dict[str, Difference] = {}  # from the first arm
+    scores: Table[str, float | None]
+    differences: Table[str, Difference] = {}  # from the first arm
     verdict: str | None = None
-    warnings: list[str] = []
-    invented: dict[str, int] = {}  # category: photos in which it was named though absent
-    lost: dict[str, int] = {}  # category: photos in which only the first arm found it
-    changed: list[ChangedPhoto] = []
+    warnings: Items[str] = []
+    invented: Table[str, int] = {}  # category: photos in which it was named though absent
+    lost: Table[str, int] = {}  # category: photos in which only the first arm found it
+    splits: Table[str, Table[str, float | None]] = {}  # the scores of each split, where `scores` is their mean
+    changed: Items[ChangedPhoto] = []
 
 
 class Results(BaseModel):
@@ -44,14 +45,14 @@ class Results(BaseModel):
     data: str
     photos: int
     model: str | None = None
-    details: dict[str, str | int] = {}  # decoding, vocabulary and the like
-    metrics: dict[str, Metric]
-    arms: list[Arm]
+    details: Table[str, str | int] = {}  # decoding, vocabulary and the like
+    metrics: Table[str, Metric]
+    arms: Items[Arm]
 
     @classmethod
     def load(cls, path: PathLike) -> "Results":
         """Read a `scores.json`, or the one in a run folder."""
-        record = read_records(Path(path) / "scores.json" if Path(path).is_dir() else path)[0]
+        record = read_document(Path(path) / "scores.json" if Path(path).is_dir() else path)
         if isinstance(record.value, dict) and record.value.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise HimeError(f"{path} was written by a newer release; upgrade HIME Studio.")
         results = record.parse(cls)

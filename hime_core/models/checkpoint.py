@@ -11,6 +11,7 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub.errors import GatedRepoError, HFValidationError
+from huggingface_hub.utils import httpx
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
@@ -103,8 +104,8 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise HimeError(f"{name} is neither a folder nor a Hub name.") from None
     except GatedRepoError:
         raise HimeError(f"{name} is gated: accept its terms on the Hub, then run `hf auth login`.") from None
-    except OSError as error:
-        if error.errno == errno.ENOSPC:
+    except (OSError, httpx.HTTPError) as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:
             raise
         raise HimeError(
             f"{name} is not a folder and could not be downloaded; check the name and the network ({first_line(error)})"

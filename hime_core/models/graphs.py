@@ -7,7 +7,6 @@ and leaves no graph behind that could run under an earlier edit.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,13 +19,8 @@ class Recorder:
     """Records graphs one after another into the same memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._stream = device, torch.cuda.Stream(device)
         self._last: torch.cuda.CUDAGraph | None = None  # keeps the memory pool alive
-
-    @cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        """Not before it is needed: on ZeroGPU, a model is loaded where there is no GPU."""
-        return torch.cuda.Stream(self._device)
 
     def replayer(self, step: Callable[[], Any]) -> Iterator[Any]:
         """The results of calling `step` again and again. The first call is real, which also loads its kernels."""

@@ -15,10 +15,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
 from hime_core.data.images import THREADS, ImageLike, file_digest, load_image
-from hime_core.defaults import MAX_PROMPT_CHARACTERS
+from hime_core.defaults import MAX_PROMPT_CHARACTERS, MAX_PROMPT_TOKENS
 from hime_core.errors import HimeError
 from hime_core.models.features import FeatureCache, Features
-from hime_core.progress import slices
+from hime_core.progress import heartbeat, slices
 
 _PHOTOS_A_GPU_BATCH = 16
 _REMEMBERED_FILES = 4096
@@ -88,13 +88,13 @@ class Encoder:
         """Every photo's features by key, and the keys that were not in the cache."""
         found = {p.key: features for p in prepared if (features := p.features or self._cache.get(p.key, False))}
         if unseen := {p.key: p for p in prepared if p.key not in found}:
+            heartbeat()
             with turn():
                 found |= {key: self._cache.put(key, new) for key, new in self._see(unseen.values()).items()}
         return found, set(unseen)
 
     def _prepare(self, shown: Shown) -> _Prepared:
         image, prompt, persist = shown
-        self._check(prompt)
         path = Path(image) if isinstance(image, str | os.PathLike) else None
         name = (file_digest(path), prompt) if path and path.is_file() else None
         if name and (known := self._files.get(name)) and (features := self._cache.get(known.key, persist)):
@@ -108,6 +108,7 @@ class Encoder:
         return prepared._replace(features=self._cache.get(prepared.key, persist))
 
     def _process(self, source: ImageLike, prompt: str) -> _Prepared:
+        self._check(prompt)
         image = load_image(source)
         message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
         text = self._processor.apply_chat_template([message], add_generation_prompt=True)
@@ -159,6 +160,8 @@ class Encoder:
         for token in self._processor.tokenizer.added_tokens_decoder.values():
             if token.special and token.content in prompt:
                 raise HimeError(f"The prompt contains {token.content}, which the model reserves; leave it out.")
+        if (tokens := len(self._processor.tokenizer.tokenize(prompt))) > MAX_PROMPT_TOKENS:
+            raise HimeError(f"The prompt has {tokens:,} tokens; the limit is {MAX_PROMPT_TOKENS:,}.")
 
     @torch.no_grad()
     def _see(self, photos: Iterable[_Prepared]) -> dict[str, Features]:

@@ -20,12 +20,12 @@ from hime_core.models import families
 from hime_core.models.attention import fastest_attention
 from hime_core.models.checkpoint import Checkpoint
 from hime_core.models.drafting import LONGEST_GUESS, drafted_greedy
-from hime_core.models.graphs import recorder_for, replaying
+from hime_core.models.graphs import Recorder, recorder_for, replaying
 from hime_core.models.hardware import free_bytes
 from hime_core.models.inputs import Encoder, Query, Shown
 from hime_core.models.packing import PackedLayers
 from hime_core.models.prompts import Prompts
-from hime_core.progress import batches
+from hime_core.progress import batches, heartbeat
 
 
 class _Watcher(StoppingCriteria):
@@ -63,7 +63,6 @@ class VLM:
         key = f"{checkpoint.fingerprint}/{self.precision}"
         self.encoder = Encoder(model, processor, self.identity.image_settings, key)
         self._lock, self._packed = threading.RLock(), PackedLayers(model)
-        self._recorder = recorder_for(model, quantize)
         self._reply_tokenizer = copy.deepcopy(self.tokenizer)  # its options would else reach another thread's prompt
 
     @property
@@ -192,6 +191,8 @@ class VLM:
             def report(ids: torch.Tensor) -> None:
                 if on_text:  # under beam search, each row's best candidate so far
                     on_text(texts(ids[:: len(ids) // len(queries)]))
+                else:
+                    heartbeat()
 
             drafted, windowed = None, any(inputs["cache"].is_sliding)
             if drafts and len(queries) == num_beams == 1 and not windowed:
@@ -236,6 +237,11 @@ class VLM:
         per_token = 2 * len(self.layers) * kv_width + 4 * config.intermediate_size + 8 * config.hidden_size
         per_row = copies * tokens * per_token * self.model.dtype.itemsize
         return max(1, min(defaults.BATCH_SIZE, int(0.4 * free_bytes(self.device) / per_row)))
+
+    @cached_property
+    def _recorder(self) -> Recorder | None:
+        """Not before it is needed: on ZeroGPU, a model is loaded where there is no GPU."""
+        return recorder_for(self.model, self.quantize)
 
     @cached_property
     def _reply_lead(self) -> str:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
+from hime_core.data.records import Items
 from hime_core.objects.vocabulary import Mention, Verdict, Vocabulary
 
 Judge = Callable[[str], Verdict]  # from a category to its verdict
@@ -16,7 +18,14 @@ def by_labels(present: Collection[str], unsure: Collection[str] = ()) -> Judge:
 
 class Caption(BaseModel):
     text: str
-    mentions: list[Mention]
+    mentions: Items[Mention]
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        edges = [0, *(edge for mention in self.mentions for edge in (mention.start, mention.end)), len(self.text)]
+        if edges != sorted(edges):
+            raise ValueError("mentions must lie in the text, in order")
+        return self
 
     @classmethod
     def of(cls, text: str, judge: Judge, vocabulary: Vocabulary) -> "Caption":

@@ -14,9 +14,10 @@ from hime_core.data.images import SUFFIXES
 from hime_core.editing.profile import Profile
 from hime_core.errors import HimeError
 from hime_ui.markup import parts
-from hime_ui.page.background import Job
+from hime_ui.page.background import LONG_JOBS, Job
 from hime_ui.page.events import QUIET, Values, after
 from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.uploads import check_profile, open_profile, require_small
 from hime_ui.wording import left_out, outcome
 
 SHARED_PHOTO_LIMIT = 40  # where visitors share the machine
@@ -41,7 +42,7 @@ class CalibrateTab:
                     [("grounded (ours)", "grounded"), ("hime (the paper)", "hime"), "nullu"],
                     value="grounded",
                     label="Method to tune",
-                    info="All are fitted; this one also gets its k, layers and strength searched",
+                    info="Its k, layers and strength are searched. The slow grounded is fitted only if chosen.",
                 )
                 with gr.Row():
                     self._start = gr.Button("Calibrate", variant="primary", elem_id="calibrate")
@@ -64,26 +65,24 @@ class CalibrateTab:
         return [after(made), after(uploaded)]
 
     def _calibrate(self, visit: Visit, model: str, files: list[str] | None, method: Any) -> Iterator[Values]:
-        home = Path(visit.scratch.name)
-        path = home / f"{Path(model).name}.safetensors"
-
-        def work() -> Profile:
+        def work() -> Path:
             self._studio.require_listed(model)
-            with tempfile.TemporaryDirectory(dir=home) as folder:
+            path = _new_profile_path(visit, model)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
                 samples = self._gather([Path(file) for file in files or ()], Path(folder))
                 self._studio.shelf.calibrate(model, samples, method, Path(folder) / ".work", path)
-            return Profile.load(path)
+            return path
 
         visit.cancelled.discard("calibrate")
-        job = Job(work, wanted=lambda: "calibrate" not in visit.cancelled)
+        job = Job(work, wanted=lambda: "calibrate" not in visit.cancelled, queue=LONG_JOBS)
         for status in job:
             yield {self._status: parts.note(status)}
         try:
-            profile = job.result()
+            profile = open_profile(path := job.result())
         except HimeError as error:
             yield {self._status: parts.note(error, "error")}
             return
-        visit.profiles[model] = profile
+        visit.profiles[model] = path
         yield {
             self._status: parts.note(
                 f"{outcome(profile.provenance.tuned[method])} The Compare tab now uses this profile."
@@ -98,6 +97,8 @@ class CalibrateTab:
         photos = [file for file in files if file not in datasets]
         if not photos or len(datasets) > 1:
             raise HimeError("Upload photos, and at most one dataset file.")
+        if datasets and not self._studio.local:
+            require_small(datasets[0].stat().st_size, datasets[0].name)
         for photo in photos:
             if (folder / photo.name).exists():
                 raise HimeError(f"Two photos are both called {photo.name}; rename one.")
@@ -110,11 +111,11 @@ class CalibrateTab:
         return [replace(sample, private=True) for sample in samples]
 
     def _adopt(self, visit: Visit, model: str, path: str) -> Iterator[str]:
-        def work() -> Profile:
+        def work() -> Path:
             self._studio.require_listed(model)
-            profile = Profile.load(path)
-            profile.model.require_same(self._studio.shelf.vlm(model).identity)
-            return profile
+            check_profile(Path(path), self._studio.shelf.vlm(model).identity, shared=not self._studio.local)
+            Profile.load(path)  # its errors name the file as the visitor knows it
+            return shutil.copyfile(path, _new_profile_path(visit, model))
 
         job = Job(work)
         yield from map(parts.note, job)
@@ -123,3 +124,8 @@ class CalibrateTab:
             yield parts.note("The Compare tab now uses this profile.")
         except HimeError as error:
             yield parts.note(error, "error")
+
+
+def _new_profile_path(visit: Visit, model: str) -> Path:
+    """A file that lasts as long as the visit."""
+    return Path(tempfile.mkdtemp(dir=visit.scratch.name)) / f"{Path(model).name}.safetensors"

@@ -7,7 +7,6 @@ import gradio as gr
 
 from hime_core import defaults
 from hime_core.comparison import Comparison, Decoding
-from hime_core.data.images import load_image
 from hime_core.errors import HimeError
 from hime_core.files import ASSETS
 from hime_core.objects.vocabulary import coco_vocabulary
@@ -128,23 +127,22 @@ class CompareTab:
         try:
             if path != (visit.photo and visit.photo.path):
                 update = {self._boxes: None, self._present: [], self._absent: [], self._original: "", self._edited: ""}
-                visit.photo = None
-                visit.photo = path and Photo(path, load_image(path))
-            profile = visit.profile(self._studio, model)
-            setting = self.controls.read(profile, values)
+                visit.photo = path and Photo(path)
+            source, profile = visit.source(self._studio, model), visit.profile(self._studio, model)
+            decoding = Decoding(values[self._prompt], values[self._tokens], values[self._beams])
+            request = Request(model, source, setting := self.controls.read(profile, values), visit.photo, decoding)
+            texts = visit.photo and visit.photo.known(request)
         except HimeError as error:
             visit.request = None
             return update | {self._status: parts.note(error, "error"), self._edited: ""}
-        decoding = Decoding(values[self._prompt], values[self._tokens], values[self._beams])
-        request = Request(model, profile, setting, visit.photo, decoding)
         if visit.request and request == visit.request:
             request = visit.request  # the very object, or the work on it would start over
         visit.request = request
         if not visit.photo:
             update[self._status] = parts.note("Upload or paste a photo, or pick an example.")
-        elif texts := visit.photo.known(request):
+        elif texts:
             update |= self._marks(request, visit.photo, texts)
-        if visit.charted != (charted := (profile, setting.pairs, setting.weighting, visit.tab)):
+        if visit.charted != (charted := (source, setting.pairs, setting.weighting, visit.tab)):
             visit.charted, update[self._chart] = charted, his_chart(profile, setting, 330)
         return update | {self.controls.effect: parts.note(describe(profile, setting))}
 
@@ -160,17 +158,24 @@ class CompareTab:
             yield gr.skip()
 
     def _serve(self, visit: Visit, request: Request, photo: Photo) -> Iterator[Values]:
-        job = Job(lambda: photo.describe(self._studio.shelf, request, request.arms), lambda: visit.request is request)
+        def work() -> Values:
+            update = self._marks(request, photo, photo.describe(self._studio.shelf, request, request.arms))
+            if (detection := photo.findings.detection) and not photo.boxes_shown:
+                update[self._boxes] = with_boxes(photo.picture, detection.boxes)
+                update[self._present] = sorted(detection.objects("present"))
+            return update
+
+        if photo.boxes_shown and (texts := photo.known(request)):
+            yield self._marks(request, photo, texts)  # without waiting for a turn
+            return
+        job = Job(work, lambda: visit.request is request)
         for status in job:
             yield (self._marks(request, photo, job.partial) if job.partial else {}) | {self._status: parts.note(status)}
         try:
-            update = self._marks(request, photo, job.result())
+            update = job.result()
         except HimeError as error:
             yield self._marks(request, photo, job.partial or ["", ""]) | {self._status: parts.note(error, "error")}
             return
-        if photo.detection and not photo.boxes_shown:
-            update[self._boxes] = with_boxes(photo.picture, photo.detection.boxes)
-            update[self._present] = sorted(photo.detection.objects("present"))
         yield update
         photo.boxes_shown = visit.request is request or photo.boxes_shown
 

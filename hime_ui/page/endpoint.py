@@ -6,7 +6,6 @@ import gradio as gr
 
 from hime_core import defaults
 from hime_core.comparison import Comparison, Decoding
-from hime_core.data.images import load_image
 from hime_core.editing.settings import Setting
 from hime_core.errors import HimeError
 from hime_ui.page.background import Job
@@ -29,7 +28,7 @@ def add_endpoint(studio: Studio) -> None:
             studio.require_listed(model)
             if not photo or not isinstance(setting, dict) or setting.keys() - Setting.model_fields.keys():
                 raise HimeError(f"Give a photo, and a setting with some of: {', '.join(Setting.model_fields)}.")
-            profile, opened = studio.profile(model), Photo(photo, load_image(photo))
+            profile, opened = studio.profile(model), Photo(photo)
             decoding = Decoding(prompt, max_new_tokens, num_beams)
             request = Request(model, profile, profile.setting(**setting), opened, decoding)
             job = Job(lambda: opened.describe(studio.shelf, request, request.arms))

@@ -1,6 +1,7 @@
 """The Evaluate tab: shipped results, and runs of the visitor's own."""
 
 from collections.abc import Iterator
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ from hime_core.evaluation.manifest import run_photos
 from hime_core.evaluation.results import Arm, Results, shipped_results
 from hime_ui import result_charts as charts
 from hime_ui.markup import parts, thumbnail
-from hime_ui.page.background import Job
+from hime_ui.page.background import LONG_JOBS, Job
 from hime_ui.page.controls import Controls
 from hime_ui.page.events import LATEST, QUIET, Values, after
 from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.uploads import open_scores
 from hime_ui.report import write_run_report
 
 _BATCH_SIZE = 32  # small enough for the progress line to move and for Cancel to answer
+_ONE_RUN: dict[str, Any] = {"concurrency_id": "runs", "concurrency_limit": 1}  # is in memory at a time
 
 
 class EvaluateTab:
@@ -64,7 +67,7 @@ class EvaluateTab:
         changes = [
             self._run.input,
             after(listed),
-            after(self._upload.upload(self._add, [self._visit, self._upload], picker, **QUIET)),
+            after(self._upload.upload(self._add, [self._visit, self._upload], picker, **QUIET, **_ONE_RUN)),
         ]
         if self._studio.local:
             job = [self._visit, self._benchmark, self._data, self._limit, self._folder]
@@ -73,7 +76,7 @@ class EvaluateTab:
             self._cancel.click(lambda visit: visit.cancelled.add("evaluate"), self._visit, **QUIET)
         chosen = [*session, self._run, self._arm]
         overview = [self._table, self._tradeoff, self._grid, self._mme, self._arm]
-        shown = gr.on(changes, self._show_run, chosen, overview, **LATEST)
+        shown = gr.on(changes, self._show_run, chosen, overview, **LATEST, **_ONE_RUN)
         details = [self._invented, self._lost, self._outcome, self._photos]
         gr.on(
             [after(shown), self._arm.input, self._outcome.input],
@@ -81,25 +84,31 @@ class EvaluateTab:
             [*chosen, self._outcome],
             details,
             **LATEST,
+            **_ONE_RUN,
         )
-        self._arm.select(self._adopt, chosen, [*self._controls.all, self._status], **LATEST)
+        self._arm.select(self._adopt, chosen, [*self._controls.all, self._status], **LATEST, **_ONE_RUN)
 
-    def _runs(self, visit: Visit, model: str) -> dict[str, tuple[Results, dict[str, Path]]]:
-        return {name: (results, {}) for name, results in shipped_results(model).items()} | visit.runs
+    def _names(self, visit: Visit, model: str) -> list[str]:
+        return [*shipped_results(model), *visit.runs]
+
+    def _open(self, path: Path) -> tuple[Results, dict[str, Path]]:
+        """A run's scores, and its photos if it is a folder on the user's own machine."""
+        results = open_scores(path, shared=not self._studio.local)
+        return results, run_photos(path) if self._studio.local and path.is_dir() else {}
 
     def _list_runs(self, visit: Visit, model: str, current: str | None) -> Any:
-        names = list(self._runs(visit, model))
+        names = self._names(visit, model)
         return gr.update(choices=names, value=current if current in names else next(iter(names), None))
 
     def _add(self, visit: Visit, path: str) -> Values:
         location = Path(path).expanduser()
         try:
-            name = f"{location.name} (yours)"
-            visit.runs[name] = Results.load(location), run_photos(location) if location.is_dir() else {}
+            self._open(location)
         except HimeError as error:
             return {self._status: parts.note(error, "error")}
+        visit.runs[name := f"{location.name} (yours)"] = location
         model = visit.request.model if visit.request else self._studio.first_model
-        return {self._run: gr.update(choices=list(self._runs(visit, model)), value=name), self._status: ""}
+        return {self._run: gr.update(choices=self._names(visit, model), value=name), self._status: ""}
 
     def _evaluate(self, visit: Visit, benchmark: str, data: str, limit: int, folder: str) -> Iterator[Values]:
         def work() -> None:
@@ -121,7 +130,7 @@ class EvaluateTab:
             write_run_report(results, out)
 
         visit.cancelled.discard("evaluate")
-        job = Job(work, wanted=lambda: "evaluate" not in visit.cancelled)
+        job = Job(work, wanted=lambda: "evaluate" not in visit.cancelled, queue=LONG_JOBS)
         for status in job:
             yield {self._status: parts.note(status)}
         try:
@@ -131,9 +140,12 @@ class EvaluateTab:
             yield {self._status: parts.note(error, "error")}
 
     def _chosen(self, visit: Visit, model: str, run: str, arm: str) -> tuple[Results, Arm, dict[str, Path]] | None:
-        if (found := self._runs(visit, model).get(run)) is None:
+        if run not in self._names(visit, model):
             return None
-        results, photos = found
+        try:
+            results, photos = self._open(visit.runs[run]) if run in visit.runs else (shipped_results(model)[run], {})
+        except HimeError as error:  # the file has changed or gone since it was loaded
+            raise gr.Error(escape(str(error)), print_exception=False) from None
         return results, next((a for a in results.arms if a.name == arm), results.arms[:2][-1]), photos
 
     def _show_run(self, visit: Visit, model: str, run: str, arm: str) -> Values:

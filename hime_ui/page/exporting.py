@@ -10,7 +10,7 @@ import gradio as gr
 import hime_core as hime
 from hime_core.errors import HimeError
 from hime_ui.markup import parts
-from hime_ui.page.background import Job
+from hime_ui.page.background import LONG_JOBS, SHORT_JOBS, Job
 from hime_ui.page.events import QUIET, Values
 from hime_ui.page.studio import Studio, Visit
 
@@ -38,7 +38,7 @@ class ExportPanel:
                 for path in hime.export(vlm, request.edit(), Path(folder) / "export", format).iterdir():
                     packed.write(path, path.name)
 
-        job = Job(work)
+        job = Job(work, queue=LONG_JOBS if format == "merged" else SHORT_JOBS)
         for status in job:
             yield {self._status: parts.note(status)}
         try:

@@ -12,6 +12,8 @@ from hime_ui.page.background import Job
 from hime_ui.page.events import QUIET
 from hime_ui.page.studio import Studio, Visit
 
+SHARED_TOKENS = 128  # other visitors wait while all the captions are written
+
 
 class Ladder:
     def __init__(self, studio: Studio, visit: gr.State, photo: gr.Image) -> None:
@@ -28,9 +30,16 @@ class Ladder:
             if (photo := request.photo) is None:
                 raise HimeError("Choose a photo first.")
             ks = range(1, request.profile.subspace(request.setting).read.shape[1] + 1)
-            edits = [None, *(request.edit(k=k) for k in ks)]
+            if not self._studio.local and request.decoding.max_new_tokens * request.decoding.num_beams > SHARED_TOKENS:
+                raise HimeError(
+                    f"On this shared app, the token limit times the beams can be {SHARED_TOKENS} at most here."
+                )
+
+            def work() -> list[str]:
+                return photo.describe(self._studio.shelf, request, [None, *(request.edit(k=k) for k in ks)])
+
             # Moving a control stops this, so that the visitor's next caption does not wait for it.
-            job = Job(lambda: photo.describe(self._studio.shelf, request, edits), lambda: visit.request is request)
+            job = Job(work, lambda: visit.request is request)
             yield from map(parts.note, job)
             original, *edited = job.result()
         except HimeError as error:

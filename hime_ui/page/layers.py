@@ -11,6 +11,7 @@ from hime_ui.markup import parts
 from hime_ui.page.background import Job
 from hime_ui.page.events import LATEST, QUIET, Values, after
 from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.uploads import open_profile
 
 
 class LayersTab:
@@ -74,7 +75,7 @@ class LayersTab:
         update = {
             self._his: charts.his_chart(profile, request.setting),
             self._overlay: charts.overlay_chart(
-                list(dict.fromkeys([*self._studio.profiles.values(), *visit.profiles.values()]))
+                list(dict.fromkeys([*self._studio.profiles.values(), *map(open_profile, visit.profiles.values())]))
             ),
             self._spectrum: charts.spectrum_chart(profile, request.setting, min(layer, top)),
             self._layer: gr.update(maximum=max(top, 1)) | ({"value": top} if layer > top else {}),
@@ -101,8 +102,8 @@ class LayersTab:
             request = visit.current()
             if (photo := request.photo) is None:
                 raise HimeError("Choose a photo in the Compare tab first.")
-            arguments = request.model, photo.picture, (truthful, hallucinated), request.decoding.prompt
-            job = Job(lambda: self._studio.shelf.measure_pair(*arguments))
+            shelf, prompt = self._studio.shelf, request.decoding.prompt
+            job = Job(lambda: shelf.measure_pair(request.model, photo.picture, (truthful, hallucinated), prompt))
             for status in job:
                 yield {self._status: parts.note(status)}
             visit.pair = pair = job.result()

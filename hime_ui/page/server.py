@@ -4,12 +4,13 @@ import os
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import gradio as gr
+from starlette.middleware import Middleware
 
 from hime_core import defaults
 from hime_core.errors import HimeError
-from hime_core.files import ASSETS
 from hime_core.models.known import KNOWN_MODELS
 from hime_ui.markup import TEMPLATES
 from hime_ui.page.calibrate import CalibrateTab
@@ -17,12 +18,15 @@ from hime_ui.page.compare import CompareTab
 from hime_ui.page.endpoint import add_endpoint
 from hime_ui.page.evaluate import EvaluateTab
 from hime_ui.page.events import QUIET
+from hime_ui.page.gate import EXAMPLES, Gate
 from hime_ui.page.layers import LayersTab
 from hime_ui.page.shelf import Loading, Shelf
 from hime_ui.page.studio import Studio, Visit
 
 _SWEEP_SECONDS = 600
 _FIRST_PAGE_SECONDS = 10
+_THREADS = 4 * defaults.MAX_QUEUE  # each waiting job holds one, and both queues may be full
+_SESSIONS = 1000  # beyond this, the one that has been idle longest is forgotten
 
 
 def build(studio: Studio) -> gr.Blocks:
@@ -58,8 +62,8 @@ def build(studio: Studio) -> gr.Blocks:
         recorded = compare.connect(page, calibrate.connect(), gr.on(opened, _note_tab, visit, **QUIET))
         layers.connect(recorded)
         evaluate.connect(evaluate_tab)
-    # The model takes requests in turn by itself; a limit for each handler would only stall plots behind captions.
-    return page.queue(default_concurrency_limit=None, max_size=defaults.MAX_QUEUE)
+    # Jobs take turns in queues of their own; a limit for each handler would only stall plots behind captions.
+    return page.queue(default_concurrency_limit=None, max_size=_THREADS, api_open=False)
 
 
 def _note_tab(visit: Visit, event: gr.SelectData) -> None:
@@ -71,21 +75,29 @@ def serve(model: str | None, profile: Path | None, loading: Loading, port: int |
     host = os.environ.get("GRADIO_SERVER_NAME", "127.0.0.1")
     local = host in ("127.0.0.1", "localhost") and not share and "SPACE_ID" not in os.environ
     studio = Studio(Shelf(loading), model, profile, local)
-    zero_gpu = os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
+    zero_gpu = os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")  # as `spaces` reads it
     if zero_gpu:
-        from hime_ui.page.zero_gpu import in_workers
+        from hime_ui.page.zero_gpu import in_workers  # `spaces` must be imported before anything touches CUDA
 
-        studio.shelf.stock(studio.models)
-        studio.shelf = in_workers(studio.shelf)
+        studio.shelf = in_workers(studio.shelf, studio.models)
     page, opened = build(studio), threading.Event()
     with page:
         page.load(lambda: opened.set(), **QUIET)
-    page.launch(
-        server_name=host,
-        server_port=port,
-        share=share,
+    launch(page, local, server_name=host, server_port=port, share=share)
+    if not zero_gpu:
+        threading.Thread(target=_warm_up, args=(studio, opened), daemon=True).start()
+    page.block_thread()
+
+
+def launch(page: gr.Blocks, local: bool, **address: Any) -> str:
+    """Serve `page` behind the gate, on threads of its own, and return its address."""
+    return page.launch(
+        **address,
+        app_kwargs={"middleware": [Middleware(Gate, shared=not local)]},
+        max_threads=_THREADS,
+        state_session_capacity=_SESSIONS,
         max_file_size=f"{defaults.MAX_UPLOAD_MB}mb",
-        allowed_paths=[str(ASSETS / "examples")],
+        allowed_paths=[str(EXAMPLES)],
         theme=gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
         css_paths=[TEMPLATES / "style.css", TEMPLATES / "page.css"],
         footer_links=["api", "settings"],
@@ -93,10 +105,7 @@ def serve(model: str | None, profile: Path | None, loading: Loading, port: int |
         enable_monitoring=False,
         ssr_mode=False,
         prevent_thread_lock=True,
-    )
-    if not zero_gpu:
-        threading.Thread(target=_warm_up, args=(studio, opened), daemon=True).start()
-    page.block_thread()
+    )[1]
 
 
 def _warm_up(studio: Studio, opened: threading.Event) -> None:

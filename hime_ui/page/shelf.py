@@ -8,21 +8,24 @@ import gc
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 from PIL import Image
 
 import hime_core as hime
-from hime_core.comparison import Decoding, write_captions
+from hime_core.comparison import CaptionMemo, Decoding, write_captions
 from hime_core.data.datasets import Sample
 from hime_core.editing.edit import Edit
 from hime_core.editing.his import PairScores
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.objects.detection import Detection
-from hime_core.objects.opinions import second_opinions
+from hime_core.objects.opinions import double_checked
 from hime_core.progress import announce
+
+_CAPTIONS_A_PHOTO = 256  # that are remembered
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,29 @@ class Loading:
     quantize: str | None
     tiled: bool
     detector: str
+
+
+@dataclass
+class Findings:
+    """What the models have said about one photo."""
+
+    memos: dict[tuple[str, Decoding], CaptionMemo] = field(default_factory=dict)  # by model and decoding
+    detection: Detection | None = None
+    heard: dict[str, Detection] = field(default_factory=dict)  # the detection with each model's own opinions
+
+    def memo(self, model: str, decoding: Decoding) -> CaptionMemo:
+        if len(self.memos) + sum(map(len, self.memos.values())) > _CAPTIONS_A_PHOTO:
+            self.memos = {}
+        return self.memos.setdefault((model, decoding), CaptionMemo())
+
+    def evidence(self, model: str) -> Detection | None:
+        return self.heard.get(model, self.detection)
+
+    def captions(self, model: str, decoding: Decoding, edits: list[Edit | None]) -> list[str] | None:
+        """Each edit's caption, if showing them with their marks needs no model."""
+        memo, evidence = self.memos.get((model, decoding)), self.evidence(model)
+        texts = memo.known(edits) if memo else None
+        return texts if texts and evidence and not evidence.disputed(texts) else None
 
 
 class Shelf:
@@ -63,18 +89,18 @@ class Shelf:
                 self._detector = self._detector or hime.Detector(self._loading.detector)
         return self._detector
 
-    def captions(
-        self, model: str, picture: Image.Image, decoding: Decoding, edits: list[Edit | None], drafts: list[str]
-    ) -> list[str]:
-        return write_captions(self.vlm(model), picture, decoding, edits, drafts)
-
-    def detect(self, picture: Image.Image) -> Detection:
-        detector = self.detector()
-        announce("Looking for the objects")
-        return detector.detect(picture)
-
-    def ask(self, model: str, picture: Image.Image, categories: list[str]) -> dict[str, float]:
-        return second_opinions(self.vlm(model), picture, categories)
+    def describe(
+        self, found: Findings, model: str, picture: Image.Image, decoding: Decoding, edits: list[Edit | None]
+    ) -> Findings:
+        """Add each edit's caption to `found`, then the evidence for its marks, so the visitor can read meanwhile."""
+        vlm = self.vlm(model)
+        texts = found.memo(model, decoding).captions(edits, partial(write_captions, vlm, picture, decoding))
+        if found.detection is None:
+            detector = self.detector()
+            announce("Looking for the objects", texts)
+            found.detection = detector.detect(picture)
+        found.heard[model] = double_checked(found.heard.get(model, found.detection), vlm, picture, texts)
+        return found
 
     def name_directions(
         self, model: str, fitted_for: ModelIdentity, directions: torch.Tensor

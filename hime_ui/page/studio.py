@@ -2,28 +2,28 @@
 
 import tempfile
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from hime_core import defaults
-from hime_core.comparison import CaptionMemo, Decoding
+from hime_core.comparison import Decoding
 from hime_core.editing.edit import Edit
 from hime_core.editing.his import PairScores
 from hime_core.editing.profile import Profile, shipped_profiles
 from hime_core.editing.settings import Setting
 from hime_core.errors import HimeError
-from hime_core.evaluation.results import Results
 from hime_core.models.known import KNOWN_MODELS
-from hime_core.objects.detection import Detection
 from hime_core.objects.verdicts import Judge, by_labels
 from hime_core.objects.vocabulary import Verdict, Vocabulary, coco_vocabulary
-from hime_core.progress import announce
-from hime_ui.page.shelf import Shelf
+from hime_ui.page.shelf import Findings, Shelf
+from hime_ui.page.uploads import open_photo, open_profile
 
 APP_TOKENS, APP_BEAMS = 512, 4
+
+type ProfileSource = Profile | Path  # one that the app started with, or the file of a visitor's own
 
 
 class Studio:
@@ -52,37 +52,29 @@ class Photo:
     """A visitor's current photo, and all that is known about it."""
 
     path: str
-    picture: Image.Image
-    detection: Detection | None = None
-    opinions: dict[str, dict[str, float]] = field(default_factory=dict)  # by model
+    findings: Findings = field(default_factory=Findings)
     corrections: tuple[list[str], list[str]] | None = None  # the visitor's lists of present and absent objects
-    memos: dict[tuple[object, ...], CaptionMemo] = field(default_factory=dict)
     boxes_shown: bool = False
+
+    @property
+    def picture(self) -> Image.Image:
+        """Decoding a large photo takes much memory, so only a job asks for this."""
+        return open_photo(self.path)
 
     def known(self, request: "Request") -> list[str] | None:
         """Both captions, if showing them needs no model."""
-        memo, edits = self.memos.get((request.model, request.decoding)), request.arms
-        if memo is None or memo.missing(edits) or (found := self._evidence(request.model)) is None:
-            return None
-        return None if found.disputed(texts := memo.captions(edits)) else texts
+        return self.findings.captions(request.model, request.decoding, request.arms)
 
     def describe(self, shelf: Shelf, request: "Request", edits: list[Edit | None]) -> list[str]:
-        """A caption an edit. The detector follows them, so that the visitor can read meanwhile."""
-        write = partial(shelf.captions, request.model, self.picture, request.decoding)
-        texts = self.memos.setdefault((request.model, request.decoding), CaptionMemo(write)).captions(edits)
-        announce("Looking for the objects", texts)
-        self.detection = self.detection or shelf.detect(self.picture)
-        opinions = self.opinions.setdefault(request.model, {})
-        if disputed := self.detection.hearing(opinions).disputed(texts):
-            opinions |= shelf.ask(request.model, self.picture, disputed)
+        """A caption an edit. On ZeroGPU this is at most one run."""
+        while (texts := self.findings.captions(request.model, request.decoding, edits)) is None:
+            self.findings = shelf.describe(self.findings, request.model, self.picture, request.decoding, edits)
         return texts
-
-    def _evidence(self, model: str) -> Detection | None:
-        return self.detection and self.detection.hearing(self.opinions.get(model, {}))
 
     def checker(self, model: str) -> tuple[Judge, Vocabulary]:
         """The visitor's word overrules the detector's, and taking a detected object off the list denies it."""
-        detected = found.verdict if (found := self._evidence(model)) else by_labels((), coco_vocabulary().categories)
+        found = self.findings.evidence(model)
+        detected = found.verdict if found else by_labels((), coco_vocabulary().categories)
         if self.corrections is None:
             return detected, coco_vocabulary()
         vocabulary = coco_vocabulary().including([*self.corrections[0], *self.corrections[1]])
@@ -103,33 +95,51 @@ class Request:
     """Where the controls of the Compare tab stand."""
 
     model: str
-    profile: Profile
+    source: ProfileSource
     setting: Setting
     photo: Photo | None
     decoding: Decoding
 
-    @cached_property
+    @property
+    def profile(self) -> Profile:
+        return _opened(self.source)
+
+    @property
     def arms(self) -> list[Edit | None]:
         """The original, and the edit."""
-        return [None, self.edit()]
+        return [None, _edit(self.source, self.setting)]
 
     def edit(self, **changes: Any) -> Edit:
         return self.profile.edit(**dict(self.setting) | changes)
 
 
+def _opened(source: ProfileSource) -> Profile:
+    return open_profile(source) if isinstance(source, Path) else source
+
+
+@lru_cache(maxsize=8)
+def _edit(source: ProfileSource, setting: Setting) -> Edit:
+    return _opened(source).edit(**dict(setting))
+
+
 @dataclass
 class Visit:
+    """One visitor's choices. It holds nothing large, since there may be many."""
+
     tab: str = "Compare"
     request: Request | None = None
     charted: object = None  # what the HIS chart was last drawn from; the browser moves it with the sliders
     photo: Photo | None = None
     pair: PairScores | None = None
-    profiles: dict[str, Profile] = field(default_factory=dict)  # calibrated or uploaded, by model
-    runs: dict[str, tuple[Results, dict[str, Path]]] = field(default_factory=dict)  # with their photos
+    profiles: dict[str, Path] = field(default_factory=dict)  # calibrated or uploaded, by model
+    runs: dict[str, Path] = field(default_factory=dict)  # each a run folder or its scores.json
     cancelled: set[str] = field(default_factory=set)  # the tabs whose Cancel button was pressed
 
-    def profile(self, studio: Studio, model: str) -> Profile:
+    def source(self, studio: Studio, model: str) -> ProfileSource:
         return self.profiles.get(model) or studio.profile(model)
+
+    def profile(self, studio: Studio, model: str) -> Profile:
+        return _opened(self.source(studio, model))
 
     def current(self) -> Request:
         if self.request is None:

@@ -1,6 +1,10 @@
 """On a ZeroGPU Space, the GPU exists only inside a forked worker that the `spaces` package starts for a while."""
 
-from collections.abc import Callable, Iterator
+import os
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import gradio as gr
@@ -11,8 +15,9 @@ from hime_core.progress import announce
 from hime_ui.page.background import Job
 from hime_ui.page.shelf import Shelf
 
-# What each piece of work may take. It starts only if the visitor's quota has that much left, and is stopped after it.
-SECONDS = {"captions": 40, "detect": 10, "ask": 10, "name_directions": 10, "measure_pair": 15, "calibrate": 120}
+# What each piece of work may take. It starts only if the visitor's quota has room for 1.5 times as much, and a
+# visitor who is not logged in has 120 seconds a day.
+SECONDS = {"describe": 30, "name_directions": 10, "measure_pair": 15, "calibrate": 60}
 
 
 class _Outcome(NamedTuple):
@@ -21,10 +26,16 @@ class _Outcome(NamedTuple):
 
 
 class _Remote:
-    def __init__(self, shelf: Shelf) -> None:
-        @spaces.GPU(duration=lambda name, *arguments: SECONDS[name])
-        def worker(name: str, *arguments: Any) -> Iterator[Any]:
-            job = Job(lambda: getattr(shelf, name)(*arguments))
+    def __init__(self, shelf: Shelf, models: Sequence[str]) -> None:
+        # `spaces` imitates CUDA in this thread alone, and transformers would move the weights in others.
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+        shelf.stock(models)
+        # At launch `spaces` deletes the weight files that are no longer mapped into memory. Exports are made from them.
+        self._mapped = [shelf.vlm(name).checkpoint.weights() for name in models]
+
+        @spaces.GPU(duration=lambda name, arguments: SECONDS[name])
+        def worker(name: str, arguments: bytes) -> Iterator[Any]:
+            job = Job(lambda: getattr(shelf, name)(*pickle.loads(arguments)), queue=None)
             for _ in job:
                 yield job.message, job.partial
             try:
@@ -35,24 +46,26 @@ class _Remote:
         self._shelf, self._worker = shelf, worker
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return (lambda *arguments: self._run(name, arguments)) if name in SECONDS else getattr(self._shelf, name)
+        return partial(self._run, name) if name in SECONDS else getattr(self._shelf, name)
 
-    def _run(self, name: str, arguments: tuple[Any, ...]) -> Any:
+    def _run(self, name: str, *arguments: Any) -> Any:
         announce("Waiting for a GPU")
         outcome = _Outcome()
         try:
-            for step in self._worker(name, *arguments):
-                if isinstance(step, _Outcome):
-                    outcome = step
-                else:
-                    announce(*step)
+            # Pickled here, since the queue to the worker would hold a file descriptor for every tensor.
+            with closing(self._worker(name, pickle.dumps(arguments))) as steps:
+                for step in steps:
+                    if isinstance(step, _Outcome):
+                        outcome = step
+                    else:
+                        announce(*step)
         except gr.Error as error:  # such as a spent quota
-            raise HimeError(error.message) from error
+            raise HimeError(str(error.message)) from error
         if outcome.error:
             raise HimeError(outcome.error)
         return outcome.result
 
 
-def in_workers(shelf: Shelf) -> Shelf:
-    """A stand-in for a stocked `shelf`, which does its GPU work in a worker."""
-    return cast(Shelf, _Remote(shelf))
+def in_workers(shelf: Shelf, models: Sequence[str]) -> Shelf:
+    """Load `models` now, for workers to inherit, and return a stand-in for `shelf` that does its GPU work in one."""
+    return cast(Shelf, _Remote(shelf, models))

@@ -1,2 +1,0 @@
-class Config:
-    zero_gpu = True
