@@ -1,11 +1,10 @@
 """From a model and some photos to a tuned profile, in steps that are each done only once."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +17,28 @@ from hime_core.editing.profile import Profile
 from hime_core.evaluation.journal import Journal
 from hime_core.evaluation.tuning import split, tune
 from hime_core.files import PathLike, write_text
+from hime_core.keys import work_key
 from hime_core.models.vlm import VLM
 from hime_core.objects.detector import Detector
-from hime_core.objects.vocabulary import Vocabulary
+from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.progress import batches
+from hime_core.text import encodable
 
 _LABELS_A_SAVE = 4
 
 
 def with_labels(samples: Sequence[Sample], detector: Callable[[], Detector], work: Path | None = None) -> list[Sample]:
     """Give each photo without labels the detector's, with what it is unsure of set apart; kept in `work` if given."""
-    journal = Journal(work / "labels.jsonl") if work else None
+    if all(sample.objects is not None for sample in samples):
+        return list(samples)
+    finder = detector()
+    journal = Journal(work / f"labels-{work_key(detector=finder)}.jsonl") if work else None
     known = {line["photo"]: line for line in journal.read()} if journal else {}
     marks = survey(sample.image for sample in samples).readable
     photos = [marks[s.image].digest if s.objects is None and s.image in marks else None for s in samples]
     todo = {photo: sample.image for photo, sample in zip(photos, samples, strict=True) if photo and photo not in known}
-    finder = cache(detector)
     for batch in batches(list(todo), _LABELS_A_SAVE * ranks.count(), "Labelling"):
-        found = ranks.joined([(photo, finder().detect(todo[photo])) for photo in ranks.mine(batch)])
+        found = ranks.joined([(photo, finder.detect(todo[photo])) for photo in ranks.mine(batch)])
         lines = [
             {"photo": photo, **{v: sorted(seen.objects(v)) for v in ("present", "unsure")}} for photo, seen in found
         ]
@@ -64,7 +67,8 @@ def write_dataset(samples: Sequence[Sample], path: Path) -> None:
         }
         for sample in samples
     ]
-    write_text(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+    # A byte of a file name that is not UTF-8 becomes a JSON escape, which reads back as that byte.
+    write_text(path, encodable("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)))
 
 
 def calibrate(
@@ -80,33 +84,25 @@ def calibrate(
 ) -> Profile:
     """Label the photos that need it, split them, fit on most and tune on the rest. `work` lets it resume.
 
-    Given a `profile`, fit nothing and tune it on all the photos. `search` goes to `tune`.
+    Given a `profile`, fit nothing and tune it on all the photos. `grounded` is fitted only if it is the method to tune.
+    `search` goes to `tune`.
     """
-    if profile is None:
+    work, vocabulary, with_grounded = Path(work), vocabulary or coco_vocabulary(), method in (None, "grounded")
+    if profile is None:  # what would stop the fit is found before the photos are labelled
         require_short_pairs(vlm, samples, [default_style(samples)])
+        if with_grounded:
+            grounded.statistics_device(vlm)
+    else:
+        profile.model.require_same(vlm.identity)
     checked = survey(sample.image for sample in samples)
-    samples = checked.keep(samples)
-    fitted_on = profile.provenance.model_dump(exclude={"tuned"}) if profile else vocabulary and vocabulary.name
-    job = (
-        vlm.identity.fingerprint,
-        vlm.identity.image_settings,
-        vlm.precision,
-        fitted_on,
-        grounded.CHOICES,  # every method is screened by these counts too
-        [(_described(s), checked.readable[s.image]) for s in samples],
-    )
-    work = Path(work) / hashlib.sha256(repr(job).encode()).hexdigest()[:12]
-    fitting, tuning = ([], samples) if profile else split(samples)
-    work.mkdir(parents=True, exist_ok=True)
+    fitting, tuning = ([], checked.keep(samples)) if profile else split(checked.keep(samples))
+    labelled = with_labels([*fitting, *tuning], detector, work)
+    fitting, tuning = labelled[: len(fitting)], labelled[len(fitting) :]
     if profile is None:
-        fitted = work / "fitted.safetensors"
+        key = work_key(model=vlm, photos=fitting, words=vocabulary, grounded=with_grounded and grounded.CHOICES)
+        fitted = work / f"fitted-{key}.safetensors"
         if not ranks.on_first(fitted.exists):
-            ranks.on_first(partial(fit(vlm, with_labels(fitting, detector, work), vocabulary=vocabulary).save, fitted))
+            ranks.on_first(partial(fit(vlm, fitting, with_grounded=with_grounded, vocabulary=vocabulary).save, fitted))
         profile = ranks.on_first(partial(Profile.load, fitted))
         profile = replace(profile, provenance=profile.provenance.model_copy(update={"unreadable": checked.problems}))
-    return tune(vlm, profile, with_labels(tuning, detector, work), work, method, vocabulary=vocabulary, **search)
-
-
-def _described(sample: Sample) -> tuple[object, ...]:
-    labels = None if sample.objects is None else (sorted(sample.objects), sorted(sample.unsure))
-    return sample.image_id, labels, sample.captions, sample.truthful, sample.hallucinated
+    return tune(vlm, profile, tuning, work, method, vocabulary=vocabulary, **search)

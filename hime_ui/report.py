@@ -36,6 +36,14 @@ def render_report(results: Results, photos: Mapping[str, Path]) -> str:
     )
 
 
+def is_report(path: Path) -> bool:
+    """Whether a file is a report that we wrote, which a newer one may replace."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return "· HIME Studio</title>".encode() in file.read(2048)
+
+
 def write_run_report(results: Results, folder: Path) -> Path:
     write_text(folder / "report.html", render_report(results, run_photos(folder)))
     return folder / "report.html"

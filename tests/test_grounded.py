@@ -12,7 +12,7 @@ from hime_core.editing.edit import Factors, applied
 from hime_core.editing.object_mass import NEAR_MISS, PERSON_WEIGHT, WINDOW, ObjectTokens
 from hime_core.editing.profile import GROUNDED_STEP
 from hime_core.models.forcing import caption_tokens, prefill
-from hime_core.objects.vocabulary import coco_vocabulary
+from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 
 
 def test_mass_is_sorted_into_absent_present_and_vague(vlm, samples):
@@ -35,8 +35,27 @@ def test_mass_is_sorted_into_absent_present_and_vague(vlm, samples):
 @pytest.mark.parametrize(("others", "counts"), [(2, True), (3, False)])
 def test_a_word_stands_for_the_object_whose_name_it_mostly_opens(vlm, others, counts):
     captions = ["a traffic light"] * 3 + ["a traffic jam"] * others
-    watched = ObjectTokens(vlm, coco_vocabulary(), captions).watched.tolist()
-    assert (vlm.answer_ids("a traffic")[len(vlm.answer_ids("a"))] in watched) == counts
+    spellings = ObjectTokens(vlm, coco_vocabulary(), captions).spellings
+    assert (tuple(vlm.answer_ids("traffic")) in spellings) == counts
+
+
+def test_every_category_is_counted_by_whole_words_where_the_tokeniser_splits_it(vlm, samples):
+    """Llama's spells "couch" and "cat" with the same "c"."""
+    vocabulary = Vocabulary({"cgw": [], "cgwx": [], "czq": [], "dog": []})
+    tokens, (c, g, w) = ObjectTokens(vlm, vocabulary, []), vlm.answer_ids("cgw")
+    assert set(tokens.spellings.values()) == set(vocabulary.categories)
+    absent = []
+    for caption in ("a cgy a", "a cyy a"):
+        ids, mask = caption_tokens(vlm, [caption])
+        probs = torch.zeros(*ids.shape, len(vlm.tokenizer))
+        probs[0, :, [c, g, w]] = torch.tensor([0.5, 0.4, 0.1])
+        absent.append(float(tokens.mass(probs, ids, mask, samples[:1]).absent))
+    assert absent == pytest.approx([math.log1p(0.5 * 0.4 * 0.1 / NEAR_MISS) / math.log1p(1 / NEAR_MISS), 0])
+
+
+def test_a_token_of_a_letter_or_two_stands_for_no_object(vlm):
+    assert len(spelt := vlm.answer_ids("sofa")) > 1
+    assert (spelt[0],) not in ObjectTokens(vlm, coco_vocabulary(), ["a sofa"] * 9).spellings
 
 
 def test_a_crowd_of_like_photos_counts_for_less(samples):

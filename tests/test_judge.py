@@ -1,12 +1,13 @@
 """LLaVA-Bench against a stand-in judge on loopback."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 from conftest import write_lines
+from servers import serving
 
+from hime_core import HimeError
 from hime_core.evaluation.judge import ATTEMPTS, KEY_VARIABLE, Judge, parse_grades
 from hime_core.evaluation.llava_bench import LlavaBench
 
@@ -19,40 +20,28 @@ def grades(first, second):
     )
 
 
-class StandIn(BaseHTTPRequestHandler):
-    """Limits every third request. Likes whichever answer comes first by a point, and "good" ones by three."""
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request)
-        text = request["messages"][0]["content"][0]["text"]
-        if self.headers["Authorization"] != f"Bearer {KEY}":
-            return self.reply(401, {"error": {"message": f"bad key: {self.headers['Authorization']}"}})
-        if len(self.server.requests) % 3 == 1:
-            return self.reply(429, {"error": {"message": "slow down"}})
-        first, second = (4 + 3 * (f"[{place} answer]\ngood" in text) for place in ("First", "Second"))
-        content = "Both deserve 7 or 8." if "baffling" in text else grades(first + 1, second)
-        return self.reply(200, {"choices": [{"message": {"role": "assistant", "content": content}}]})
-
-    def reply(self, status, body):
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Retry-After-Ms", "1")
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *arguments):
-        pass
+def completion(content):
+    return 200, {"choices": [{"message": {"role": "assistant", "content": content}}]}
 
 
 @pytest.fixture
 def server(monkeypatch):
+    """Limits every third request. Likes whichever answer comes first by a point, and "good" ones by three."""
     monkeypatch.setenv(KEY_VARIABLE, KEY)
-    with HTTPServer(("127.0.0.1", 0), StandIn) as server:
-        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
-        yield server
-        server.shutdown()
+    requests = []
+
+    def judge(request):
+        requests.append(json.loads(request.body))
+        text = requests[-1]["messages"][0]["content"][0]["text"]
+        if request.headers["Authorization"] != f"Bearer {KEY}":
+            return 401, {"error": {"message": f"bad key: {request.headers['Authorization']}"}}
+        if len(requests) % 3 == 1:
+            return 429, {"error": {"message": "slow down"}}
+        first, second = (4 + 3 * (f"[{place} answer]\ngood" in text) for place in ("First", "Second"))
+        return completion("Both deserve 7 or 8." if "baffling" in text else grades(first + 1, second))
+
+    with serving(judge) as url:
+        yield SimpleNamespace(url=f"{url}/v1", requests=requests)
 
 
 @pytest.fixture
@@ -70,7 +59,7 @@ def test_both_orders_are_judged_failures_counted_and_nothing_asked_twice(server,
     for _ in range(2):
         original, edited = LlavaBench(questions, Judge(server.url, "judge", tmp_path / "verdicts")).score(arms).arms
         assert (original.scores["accuracy"], edited.scores["accuracy"]) == (4.5, 7.5)
-        assert (edited.scores["judge_failures"], edited.verdict) == (1, "better")
+        assert (edited.scores["judge_failures"], edited.verdict) == (1, None)  # three photos give no verdict
         assert len(server.requests) == (4 + 2 * ATTEMPTS) * 3 // 2
     text, image = server.requests[0]["messages"][0]["content"]
     assert "What is this?" in text["text"]
@@ -91,11 +80,45 @@ def test_the_key_is_never_written_down(cli, tiny, server, questions, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    "reply", ["", "7 8", grades(11, 5), grades("7", 5), grades(7, None), f"I think {grades(7, 5)}"]
+    "reply", ["", "7 8", grades(11, 5), grades("7", 5), grades(7, None), f"{grades(7, 5)} or {grades(5, 7)}"]
 )
 def test_malformed_verdicts_are_not_guessed_at(reply):
     assert parse_grades(reply) is None
 
 
-def test_a_fenced_verdict_is_read():
-    assert parse_grades(f"```json\n{grades(7, 5)}\n```").first.accuracy == 7
+@pytest.mark.parametrize(
+    ("reply", "accuracy"),
+    [
+        (completion(f"```json\n{grades(7, 5)}\n```"), 7),
+        (completion(f"Looking at {{both}}: {grades(7, 5)} That is all."), 7),
+        (completion([{"type": "thinking"}, {"type": "text", "text": grades(7, 5)}]), 7),
+        ((200, {"choices": [{"finish_reason": "length"}]}), None),
+        ((400, {"error": {"code": "content_filter", "message": "The response was filtered."}}), None),
+    ],
+)
+def test_replies_as_real_servers_give_them(samples, tmp_path, reply, accuracy):
+    with serving(lambda request: reply) as url:
+        found = Judge(url, "judge", tmp_path / "verdicts").grade(samples[0].image, "What?", "a", "b")
+    assert (found and found.first.accuracy) == accuracy
+
+
+@pytest.mark.parametrize(
+    "reply", [(200, {"error": {"message": "no credit"}}), (400, {"error": {"message": "no credit"}})]
+)
+def test_an_error_is_never_kept_as_a_verdict(samples, tmp_path, reply):
+    with serving(lambda request: reply) as url, pytest.raises(HimeError, match="no credit"):
+        Judge(url, "judge", tmp_path / "verdicts").grade(samples[0].image, "What?", "a", "b")
+    assert not (tmp_path / "verdicts").exists()
+
+
+def test_the_temperature_is_zero_unless_the_judge_refuses_that(samples, tmp_path):
+    asked = []
+
+    def reasoner(request):
+        asked.append(json.loads(request.body).get("temperature"))
+        return completion(grades(7, 5)) if asked[-1] is None else (400, {"error": {"param": "temperature"}})
+
+    with serving(reasoner) as url:
+        judge = Judge(url, "judge", tmp_path / "verdicts")
+        assert all(judge.grade(sample.image, "What?", "a", "b") for sample in samples[:2])
+    assert asked == [0, None, None]

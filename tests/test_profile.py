@@ -159,7 +159,7 @@ def test_the_feature_cache_is_bounded_and_keeps_uploads_off_the_disk(monkeypatch
     monkeypatch.setenv("HIME_CACHE", str(tmp_path))
     monkeypatch.setattr(features, "MEMORY_BYTES", 1000)
     monkeypatch.setattr(features, "DISK_BYTES", 1000)
-    cache, computed = features.FeatureCache("model"), []
+    cache, computed = features.FeatureCache(None), []
 
     def get(photo, persist):
         if cache.get(key := cache.key({"x": torch.tensor([photo])}), persist) is None:
@@ -174,7 +174,7 @@ def test_the_feature_cache_is_bounded_and_keeps_uploads_off_the_disk(monkeypatch
     assert not cache.folder.exists()
     for photo in range(4, 9):
         get(photo, persist=True)
-    assert len(list(cache.folder.iterdir())) == 2
+    assert len(list(cache.folder.glob("[!.]*"))) == 2
 
 
 def test_the_shipped_profiles_hold_32_directions_for_every_method_and_layer():

@@ -31,6 +31,6 @@ def test_two_processes_fit_tune_and_evaluate_as_one_does(cli, tiny_folder, detec
     np.testing.assert_allclose(two.his, one.his, rtol=1e-2)
     for name, subspace in one.subspaces.items():
         torch.testing.assert_close(two.subspaces[name].values, subspace.values, atol=1e-4, rtol=1e-3)
-    runs = [next((tmp_path / f"{name}.work").glob("*/chair")) for name in ("two", "one")]
+    runs = [next((tmp_path / f"{name}.work").glob("chair-*")) for name in ("two", "one")]
     assert read_answers(runs[0]) == read_answers(runs[1])
     assert len((runs[0] / "answers.jsonl").read_text().splitlines()) == 2 * 8

@@ -86,10 +86,13 @@ def test_mme_runs_on_both_of_its_folder_layouts(cli, tiny, held_out_file, tmp_pa
         for folder in (photos, sheets):
             folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(held_out_file.parent / "photo0.png", photos / "0001.png")
+        (photos / "image_list.txt").write_text("0001.png\n")  # as in the real download
         (sheets / "0001.txt").write_text("Is it a dog?\tYes\r\nIs it a cat?\tNo\r\n")
     printed = json.loads(cli("evaluate", "mme", tmp_path / "mme", "--out", tmp_path / "run", *tiny, *SHORT, "--json"))
     assert list(printed["arms"][1]["tasks"]) == TASKS
     assert len(read_answers(tmp_path / "run")["original"]) == 28
+    again = json.loads(cli("score", "mme", tmp_path / "run", "--truth", tmp_path / "mme", "--json"))
+    assert again["arms"] == printed["arms"]
 
 
 def test_a_sweep_has_the_grid_both_weightings_and_both_controls(cli, tiny, held_out_file, tmp_path):

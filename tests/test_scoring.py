@@ -146,7 +146,7 @@ def test_answers_that_do_not_match_their_truth_are_refused(cli, tmp_path):
     other = write_lines(tmp_path / "other.jsonl", [{"image_id": 3, "caption": "A dog"}])
     assert json.loads(cli("score", "chair", both, "--truth", truth, "--json"))["chair_s"] == 50
     assert "no image 3" in cli("score", "chair", other, "--truth", truth, fails=True)
-    assert "lacks 2" in cli("score", "chair", both, other, "--truth", truth, fails=True)
+    assert "no image 3" in cli("score", "chair", both, other, "--truth", truth, fails=True)
     assert "--truth" in cli("score", "chair", both, fails=True)
 
 

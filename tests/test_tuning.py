@@ -23,7 +23,8 @@ def test_a_plain_folder_becomes_a_tuned_profile_and_a_second_run_repeats_nothing
     assert (len(profile.provenance.photos), first["measured"]["photos"]) == (7, 3)
     assert profile.edit("grounded").setting.model_dump(mode="json") == first["setting"]
     assert profile.edit("grounded").measured.edited == first["measured"]["edited"]
-    monkeypatch.setattr(hime.VLM, "editing", None)  # every use of the decoder goes through it
+    monkeypatch.setattr(hime.VLM, "_decode", None)
+    monkeypatch.setattr(Screen, "_measure", None)
     monkeypatch.delattr(hime.Detector, "detect")
     again = cli(*command, "--finalists", 1)
     assert ("No setting beats the original" in again) != first["beats_original"]
@@ -32,7 +33,9 @@ def test_a_plain_folder_becomes_a_tuned_profile_and_a_second_run_repeats_nothing
 @pytest.mark.parametrize("method", ["hime", "nullu"])
 def test_the_papers_methods_are_searched_over_their_own_choices(vlm, profile, held_out_file, tmp_path, method):
     tuned = hime.tune(vlm, profile, hime.read_dataset(held_out_file)[:2], tmp_path, method, finalists=1)
-    tried = " ".join(json.loads(line)["setting"] for line in (tmp_path / "screening.jsonl").read_text().splitlines())
+    tried = " ".join(
+        json.loads(line)["setting"] for line in next(tmp_path.glob("*/screening.jsonl")).read_text().splitlines()
+    )
     assert all(choice in tried for choice in ("pairs=given", "pairs=add", "k=1 ", "strength=0.25"))
     assert ("sink=drop" in tried and "target=down" in tried) == (method == "hime")
     assert tuned.setting(method) == tuned.provenance.tuned[method].setting

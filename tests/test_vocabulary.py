@@ -50,6 +50,33 @@ VOCABULARY = coco_vocabulary()
         ("not only a dog", ["dog"]),
         ("Two KNIVES, three mice and some women", ["knife", "mouse", "person"]),
         ("**Cat**\n- dog\n- bed", ["cat", "dog", "bed"]),
+        ("An empty bench offers a place for people to rest.", ["bench"]),
+        ("The park is ideal for dogs, children and adults.", []),
+        ("It has paths where people can walk, allowing tourists to rest.", []),
+        ("A man cuts a cake for the children.", ["person", "cake", "person"]),
+        ("Of the two zebras, one is an adult and one is a baby.", ["zebra"]),
+        ("Two giraffes, a mother and her baby, graze.", ["giraffe"]),
+        ("An elephant walks with its baby.", ["elephant"]),
+        ("A dog lies by the door, and there is a baby on the floor.", ["dog", "person"]),
+        ("The lights improve pedestrian safety at this tourist attraction.", []),
+        ("A pedestrian waits, and a tourist took the photo of a baby asleep.", ["person", "person", "person"]),
+        ("A toy horse stands by a cow figurine.", []),
+        ("A statue of a man, and a stuffed teddy bear", ["teddy bear"]),
+        ("He bends to tie his shoe while waiting to bat.", []),
+        ("He is next to a tie.", ["tie"]),
+        ("A yellow pitcher stands by the bananas.", ["banana"]),
+        ("The ball leaves the pitcher's hand.", ["sports ball", "person"]),
+        ("The ball lies on the pitcher's mound.", ["sports ball"]),
+        ("A sandwich board stands by a pizza restaurant.", []),
+        ("A red tram car rolls past.", ["train"]),
+        ("The individual seems calm.", ["person"]),
+        ("She holds a white Wii remote in one hand.", ["remote"]),
+        ("A cake shaped like a star sits by a pizza pie.", ["cake", "pizza"]),
+        ("A cake shaped like a dog", ["cake"]),
+        ("Her hands rest on the laptop keyboard.", ["laptop", "keyboard"]),
+        ("A book lies on the coffee table.", ["book", "dining table"]),
+        ("Two goats stand by a lifeboat.", ["sheep", "boat"]),
+        ("She types on her computer.", ["laptop"]),
         ("a scattered catalogue on the carpet", []),
     ],
 )
@@ -61,7 +88,7 @@ def test_every_word_is_found_in_both_numbers():
     assert len(VOCABULARY.categories) == 80
     for category, words in VOCABULARY.synonyms.items():
         for word in words:
-            for form in (f"I see the {word}.", f"I see the {english.plural(word)}."):
+            for form in (f"At the game I see the {word}.", f"At the game I see the {english.plural(word)}."):
                 assert [mention.object for mention in VOCABULARY.find(form)] == [category], form
 
 

@@ -1,17 +1,19 @@
 """Datasets: our JSON Lines, LURE's pair files, COCO's annotation files, or a folder of photos."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from hime_core.data.images import list_images
-from hime_core.data.records import Id, Prose, Record, Text, canonical_id, read_records, refuse_duplicates
+from hime_core.data.records import FileName, Id, Prose, Record, canonical_id, entries, read_records, refuse_duplicates
 from hime_core.errors import HimeError
 from hime_core.files import PathLike
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.text import encodable
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,19 @@ class Sample:
 
 
 class _Line(BaseModel):
-    image: Text
+    image: FileName
     image_id: Id | None = None
     objects: list[Prose] | None = None
     unsure: list[str] = []
     captions: list[Prose] | None = None
     truthful: Prose | None = Field(None, validation_alias=AliasChoices("truthful", "value"))
-    hallucinated: Prose | None = Field(None, validation_alias=AliasChoices("hallucinated", "h_value"))
+    hallucinated: Prose | None = Field(None, validation_alias=AliasChoices("hallucinated", "h_value", "h_caption"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lure_captions(cls, line: dict[str, Any]) -> dict[str, Any]:
+        """In one of LURE's files the truthful side is `caption`, and the photo has only its id."""
+        return {"truthful": line.get("caption"), "image": line.get("image_id"), **line} if "h_caption" in line else line
 
     @model_validator(mode="after")
     def _whole_pair(self) -> Self:
@@ -47,7 +55,7 @@ class _Line(BaseModel):
 
 class _CocoImage(BaseModel):
     id: Id
-    file_name: Text
+    file_name: FileName
 
 
 class _CocoAnnotation(BaseModel):
@@ -68,32 +76,49 @@ class _CocoFile(BaseModel):
 
 
 def read_dataset(
-    path: PathLike, images: PathLike | None = None, *, vocabulary: Vocabulary | None = None, by_name: bool = False
+    path: PathLike,
+    images: PathLike | None = None,
+    *,
+    vocabulary: Vocabulary | None = None,
+    limit: int | None = None,
+    by_name: bool = False,
 ) -> list[Sample]:
-    """Read a dataset and check that its photos exist.
+    """Read a dataset, or its first `limit` photos, and check that those photos exist.
 
     `images` is their folder, if not the file's own. With `by_name`, the folders in its paths are ignored.
     """
-    path = Path(path)
+    samples = locate_samples(Path(path), images, vocabulary, by_name)[:limit]
+    for sample in samples:
+        require_photo(sample.image, sample.where)
+    return samples
+
+
+def locate_samples(
+    path: Path, images: PathLike | None, vocabulary: Vocabulary | None = None, by_name: bool = False
+) -> list[Sample]:
+    """A dataset whose photos need not all exist."""
     if path.is_dir():
         photos = list_images(path)
         if not photos:
             raise HimeError(f"{path} holds no photos.")
-        return [Sample(photo, photo.relative_to(path).as_posix(), where=str(photo)) for photo in photos]
+        return [Sample(photo, encodable(photo.relative_to(path).as_posix()), where=str(photo)) for photo in photos]
     folders = photo_folders(path, images)
     return [
-        replace(sample, image=find_photo(Path(sample.image.name) if by_name else sample.image, folders, sample.where))
+        replace(sample, image=locate_photo(Path(sample.image.name) if by_name else sample.image, folders))
         for sample in parse_samples(path, read_records(path), vocabulary or coco_vocabulary())
     ]
 
 
 def is_coco(records: list[Record]) -> bool:
-    return len(records) == 1 and isinstance(records[0].value, dict) and "annotations" in records[0].value
+    return len(records) == 1 and "annotations" in records[0].value
 
 
 def parse_samples(path: Path, records: list[Record], vocabulary: Vocabulary) -> list[Sample]:
     """The samples of a file, with their photos' paths as written."""
-    if is_coco(records):
+    notes = records[0].value["annotations"] if is_coco(records) else None
+    if notes and "images" not in records[0].value:  # LURE's pairs
+        samples = [_line_sample(entry, vocabulary) for entry in entries(Record(records[0].where, notes), path)]
+    elif is_coco(records):
         samples = _coco_samples(path, records[0].parse(_CocoFile), vocabulary)
     else:
         samples = [_line_sample(record, vocabulary) for record in records]
@@ -110,11 +135,18 @@ def photo_folders(path: Path, images: PathLike | None) -> list[Path]:
     return [home, home / "images", home / split, home.parent / split, home.parent / "images"]
 
 
-def find_photo(name: Path, folders: list[Path], where: str) -> Path:
-    for folder in folders:
-        if (folder / name).is_file():
-            return folder / name
-    raise HimeError(f"{where}: the photo {name} is not in {folders[0]}; name the photos' folder with --images.")
+def locate_photo(name: Path, folders: list[Path]) -> Path:
+    """Where a photo is, or else the first place that was tried. A name without an ending is one of COCO's."""
+    names = [name] if name.suffix else [name, Path(f"{name}.jpg")]
+    if len(names) > 1 and name.name.isdigit():
+        names += [Path(f"{prefix}{name.name:0>12}.jpg") for prefix in ("", "COCO_train2014_", "COCO_val2014_")]
+    places = [folder / spelling for spelling in names for folder in folders]
+    return next(filter(os.path.isfile, places), places[0])
+
+
+def require_photo(photo: Path, where: str) -> None:
+    if not os.path.isfile(photo):  # noqa: PTH113 (a name that is too long is simply no file)
+        raise HimeError(f"{where}: the photo {photo.name} is not in {photo.parent}; name its folder with --images.")
 
 
 def labels(names: Iterable[str], vocabulary: Vocabulary, where: str) -> frozenset[str]:
@@ -139,7 +171,7 @@ def _line_sample(record: Record, vocabulary: Vocabulary) -> Sample:
     name = canonical_id(image.name)
     return Sample(
         image=image,
-        image_id=line.image_id or (name if name.isdigit() and len(image.stem) >= 12 else image.as_posix()),
+        image_id=line.image_id or (name if name.isdigit() and len(image.stem) >= 12 else encodable(image.as_posix())),
         objects=None if line.objects is None else labels(line.objects, vocabulary, record.where),
         unsure=labels(line.unsure, vocabulary, record.where),
         captions=tuple(line.captions or ()),

@@ -1,6 +1,5 @@
 """The one photo loader: any common format in, the picture a person sees out."""
 
-import hashlib
 import io
 import os
 import threading
@@ -106,12 +105,6 @@ def list_images(folder: Path) -> list[Path]:
         and path.is_file()
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
-
-
-def file_digest(path: Path) -> str:
-    """Equal only for byte-for-byte copies."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def sketch(path: Path) -> str:

@@ -40,7 +40,7 @@ def canonical_id(value: object) -> str:
 
 
 def _file_name(value: object) -> str:
-    if not isinstance(value, str | Path) or not str(value).strip():
+    if not isinstance(value, str | int) or not str(value).strip():
         raise ValueError("a file's name is needed")
     return str(value).strip()
 

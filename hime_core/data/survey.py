@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hime_core.data.datasets import Sample
-from hime_core.data.images import THREADS, file_digest, sketch
+from hime_core.data.images import THREADS, sketch
 from hime_core.errors import HimeError
+from hime_core.keys import file_digest
 from hime_core.progress import batches
 
 

@@ -99,11 +99,11 @@ def attend_and_reduce(
     layout = heads, heads // k.shape[1], tokens, length, *q.stride()[:3], *k.stride()[:3]
     attend_kernel[blocks, heads, rows](
         q, k, allowed.view(torch.int8), ends, normalisers, v, output, *layout, *v.stride()[:3], scale, size, width,
-        block, num_stages=2,
+        block, num_stages=2, enable_fp_fusion=True,
     )  # fmt: skip
     reduce_kernel[blocks, triton.cdiv(length, block), rows](
         q, k, (allowed & real).view(torch.int8), normalisers, counts, columns, *layout, scale, size, width, block,
-        BINS, SLOTS, num_stages=2,
+        BINS, SLOTS, num_stages=2, enable_fp_fusion=True,
     )  # fmt: skip
     above = counts[:, 1:BINS].long()
     first = real.sum((1, 2)) - above.sum(1)

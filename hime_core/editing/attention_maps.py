@@ -1,9 +1,10 @@
 """Attention that also reduces its head-mean map to a histogram and column sums, which is all that capture keeps."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from importlib.util import find_spec
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from hime_core.editing.his import BINS
+from hime_core.errors import first_line
 from hime_core.models.attention import attending
 
 Reduced = tuple[torch.Tensor, torch.Tensor]  # (rows, bins) counts, and the (rows, keys) attention that each key gets
@@ -52,6 +54,25 @@ def attend_and_reduce(
     return weights.to(value.dtype) @ value.repeat_interleave(groups, 1), (counts[:, :BINS], mean.sum(1))
 
 
+@cache
+def kernels_work(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether the Triton kernels run here and agree with torch. They need Triton, a C compiler and a recent GPU."""
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = torch.randn(3, 1, 2, 70, head_size, generator=generator).to(device, dtype)
+    allowed = torch.ones(1, 70, 70, dtype=torch.bool, device=device).tril()
+    trial = query, key, value, allowed, torch.ones_like(allowed), head_size**-0.5
+    try:
+        from hime_core.editing import attention_kernel
+
+        paths = attention_kernel.attend_and_reduce, attend_and_reduce
+        ours, theirs = ((output, columns) for output, (_, columns) in (path(*trial) for path in paths))
+        torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.05)
+    except Exception as error:  # a compiler fails in many ways
+        logging.getLogger("hime").warning("Capturing without the Triton kernels: %s", first_line(error))
+        return False
+    return True
+
+
 def _attention(
     module: Any,
     query: torch.Tensor,
@@ -63,7 +84,7 @@ def _attention(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, Reduced]:
     allowed = attention_mask[:, 0] == 0
-    if query.is_cuda and not softcap and torch.cuda.get_device_capability(query.device)[0] >= 8 and find_spec("triton"):
+    if query.is_cuda and not softcap and kernels_work(query.device, value.dtype, query.shape[3]):
         from hime_core.editing import attention_kernel
 
         output, reduced = attention_kernel.attend_and_reduce(query, key, value, allowed, _real.get(), scaling)

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from hime_core.editing.provenance import Measurement, ModelIdentity
+from hime_core.editing.provenance import CalibrationPhoto, Measurement, ModelIdentity
 from hime_core.editing.settings import Setting
 
 
@@ -34,6 +34,7 @@ class Edit:
     model: ModelIdentity = field(repr=False)
     factors: dict[Site, Factors] = field(repr=False)
     measured: Measurement | None = field(default=None, repr=False)
+    fitted_on: Sequence[CalibrationPhoto] = field(default=(), repr=False)
 
     @cached_property
     def digest(self) -> str:

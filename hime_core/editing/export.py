@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 
 from hime_core.editing.edit import Edit, Site
@@ -57,11 +58,17 @@ def _locate(vlm: VLM, edit: Edit) -> dict[Site, tuple[Path, str]]:
     return places
 
 
+def _require_finite(weights: torch.Tensor, site: Site) -> None:
+    if not weights.isfinite().all():
+        raise HimeError(f"The edit gives layer {site.layer} weights that are not finite; try less strength.")
+
+
 def _write_adapter(vlm: VLM, edit: Edit, folder: Path) -> None:
     names = {module: name for name, module in vlm.model.named_modules()}
     weights, tensors, targets = vlm.checkpoint.weights(), {}, []
     for site, (_, key) in _locate(vlm, edit).items():
         b, a = edit.delta(site, weights[key])
+        _require_finite(torch.cat([b.T, a], dim=1), site)
         targets.append(names[getattr(vlm.layers[site.layer].mlp, site.matrix)])
         tensors[f"base_model.model.{targets[-1]}.lora_A.weight"] = a.contiguous().clone()
         tensors[f"base_model.model.{targets[-1]}.lora_B.weight"] = b.contiguous().clone()
@@ -85,6 +92,7 @@ def _write_merged(vlm: VLM, edit: Edit, folder: Path) -> None:
             if home == shard:
                 b, a = edit.delta(site, tensors[key])
                 tensors[key] = (tensors[key].float() + b @ a).to(tensors[key].dtype)
+                _require_finite(tensors[key], site)
         write_weights(tensors, folder / shard.name)
     described = [path for pattern in _DESCRIPTIONS for path in vlm.checkpoint.folder.glob(pattern)]
     for path in described + vlm.checkpoint.companions:

@@ -64,6 +64,8 @@ def fit(
     samples = checked.keep(samples)
     photos = [CalibrationPhoto(image_id=s.image_id, **checked.readable[s.image]._asdict()) for s in samples]
     with_grounded = with_grounded and all(sample.objects is not None for sample in samples)
+    if with_grounded:
+        grounded.statistics_device(vlm)  # a lack of memory is found before the slow part
     tokens = grounded.ROUNDS[0].caption_tokens if with_grounded else defaults.NEW_TOKENS
     captions = _own_captions(vlm, samples, prompt, tokens) if with_grounded or "own" in styles else []
     builder = PairBuilder(samples, coco_vocabulary(), lambda text: len(vlm.answer_ids(text)), seed)

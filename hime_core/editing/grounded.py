@@ -20,7 +20,9 @@ from hime_core.editing.profile import GROUNDED_STEP
 from hime_core.editing.subspaces import Subspace, precise, top_singular
 from hime_core.errors import HimeError
 from hime_core.models.forcing import caption_tokens, prefill
+from hime_core.models.hardware import free_bytes
 from hime_core.models.inputs import Query
+from hime_core.models.logits import logits_and_slopes
 from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import Bar
@@ -38,6 +40,7 @@ DAMPING = 0.3  # of the mean eigenvalue
 CROWD = 0.015  # of the photos; more alike than that share their weight
 # The Fisher matrix and the vague words settle long before the objects do, and each costs a backward pass.
 THOROUGH_CAPTIONS_PER_DIMENSION = 0.25
+_SHARE_OF_FREE_MEMORY = 0.7  # for the statistics; the rest is for a batch's activations
 
 CHOICES = {  # for a profile to record, and for saved work to be told apart by
     "rounds": [each._asdict() for each in ROUNDS],
@@ -49,6 +52,7 @@ CHOICES = {  # for a profile to record, and for saved work to be told apart by
     "window": object_mass.WINDOW,
     "person_weight": object_mass.PERSON_WEIGHT,
     "openings": object_mass.OPENINGS,
+    "opening_letters": object_mass.OPENING_LETTERS,
 }
 
 
@@ -61,15 +65,32 @@ def photo_weights(samples: Sequence[Sample]) -> list[float]:
     return (CROWD / likeness.clamp(min=CROWD)).tolist()
 
 
+def statistics_device(vlm: VLM) -> torch.device:
+    """The model's device if the statistics leave room to work there, or else main memory. Raises if neither will do."""
+    one = vlm.identity.depth * vlm.identity.width**2 * 4  # bytes of one matrix a layer
+    cpu = torch.device("cpu")
+    if vlm.device.type == "cuda" and 5 * one < _SHARE_OF_FREE_MEMORY * free_bytes(vlm.device):
+        device, needed = vlm.device, one
+    else:
+        device, needed = cpu, 6 * one
+    if needed > _SHARE_OF_FREE_MEMORY * (free := free_bytes(cpu)):
+        raise HimeError(
+            f"Fitting `grounded` needs about {needed / _SHARE_OF_FREE_MEMORY / 1e9:.1f} GB of main memory beside the "
+            f"model, and {free / 1e9:.1f} GB is free; use `hime fit --no-grounded` or `hime tune --method hime`."
+        )
+    return device
+
+
 class Statistics:
     """Five (width, width) matrices a layer, however many photos go in."""
 
     def __init__(self, vlm: VLM, vocabulary: Vocabulary, captions: Sequence[str]) -> None:
         self._vlm, self._tokens = vlm, ObjectTokens(vlm, vocabulary, captions)
         shape = (vlm.identity.depth, vlm.identity.width, vlm.identity.width)
-        self.moments = torch.zeros(len(Mass._fields), *shape, device=vlm.device)  # M_H, M_T, M_V
+        device = statistics_device(vlm)
+        self.moments = torch.zeros(len(Mass._fields), *shape, device=device)  # M_H, M_T, M_V
         self.totals = torch.zeros(len(Mass._fields), device=vlm.device)  # H, T, V
-        self.covariance, self.fisher = torch.zeros(2, *shape, device=vlm.device)
+        self.covariance, self.fisher = torch.zeros(2, *shape, device=device)
         self.positions = torch.zeros(2, device=vlm.device)  # in the covariance, and in the Fisher matrix
         self._solved: dict[int, torch.Tensor] = {}  # by layer, the earlier rounds' gradient, in main memory
         self._rounds = 0
@@ -106,14 +127,16 @@ class Statistics:
                     hooks.enter_context(layer.mlp.down_proj.register_forward_hook(keep_unedited, prepend=True))
                     hooks.enter_context(layer.mlp.down_proj.register_forward_hook(keep))
                 hidden = prefix.follow(ids, mask)
-            probs = head(hidden.detach()).float().softmax(-1)
+            logits, slopes = logits_and_slopes(vlm.model, hidden)
+            probs = logits.softmax(-1)
+            del logits
             if not probs.isfinite().all():
                 raise HimeError("The model gave probabilities that are not finite; load it in bf16 or fp32.")
             # A log-probability's gradient is its token's row less the expected row, so no pass needs the whole head.
             moved = hidden.float() - hidden.detach().float()
-            drift = (moved * (probs.to(head.weight.dtype) @ head.weight)).sum(-1)
+            drift = (moved * ((probs * slopes).to(head.weight.dtype) @ head.weight)).sum(-1)
             watched = probs[:, :, tokens.watched] * (
-                1 + moved @ head.weight[tokens.watched].float().T - drift[..., None]
+                1 + moved @ head.weight[tokens.watched].float().T * slopes[:, :, tokens.watched] - drift[..., None]
             )
             ys = [output[mask].to(dtype) for output in unedited]
 
@@ -134,7 +157,8 @@ class Statistics:
                 cumulative = probs[: len(seeds)].cumsum(-1)
                 draws = torch.tensor(np.array([np.random.default_rng(seed).random(ids.shape[1]) for seed in seeds]))
                 sampled = torch.searchsorted(cumulative, draws.to(cumulative)[..., None] * cumulative[..., -1:])
-                log_probs = (moved[: len(seeds)] * head.weight[sampled[..., 0]]).sum(-1) - drift[: len(seeds)]
+                rise = (moved[: len(seeds)] * head.weight[sampled[..., 0]]).sum(-1)
+                log_probs = rise * slopes[: len(seeds)].gather(2, sampled)[..., 0] - drift[: len(seeds)]
                 fs = gradients(log_probs[mask[: len(seeds)]].sum())
                 _accumulate(self.fisher, fs, fs)
 
@@ -145,12 +169,12 @@ class Statistics:
             ranks.add_up(sums)
         if not self._rounds and not self.totals[0] > 0:
             raise HimeError("`grounded` found nothing to learn from: no object is known to be absent from any photo.")
-        scales = 1 / self.totals.clamp(min=1e-12)
+        scales, positions = (1 / self.totals.clamp(min=1e-12)).to(self.moments), self.positions.tolist()
         layers = []
         for layer in Bar(ranks.mine(range(len(self.fisher))), desc="Solving layers"):
             m_h, m_t, m_v = precise(self.moments[:, layer] * scales[:, None, None], self._vlm.device)
-            whiten_in = _whitener(precise(self.covariance[layer] / self.positions[0], self._vlm.device))
-            whiten_out = _whitener(precise(self.fisher[layer] / self.positions[1], self._vlm.device))
+            whiten_in = _whitener(precise(self.covariance[layer] / positions[0], self._vlm.device))
+            whiten_out = _whitener(precise(self.fisher[layer] / positions[1], self._vlm.device))
             gradient = this.weight * (m_h - this.price * m_t + VAGUE * m_v)
             if self._rounds:
                 gradient += self._solved[layer].to(gradient)
@@ -165,7 +189,7 @@ class Statistics:
 
 def _accumulate(sums: torch.Tensor, left: list[torch.Tensor], right: list[torch.Tensor]) -> None:
     for total, a, b in zip(sums, left, right, strict=True):
-        total += a.T @ b
+        total += (a.T @ b).to(total.device)
 
 
 def _whitener(matrix: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,9 @@ from hime_core.editing.provenance import ModelIdentity, Provenance, Tuned
 from hime_core.editing.settings import METHODS, Method, PairStyle, Setting, untuned
 from hime_core.editing.subspaces import Subspace, random_directions
 from hime_core.errors import HimeError, first_line
-from hime_core.files import ASSETS, PathLike, staged
+from hime_core.files import ASSETS, PathLike, staged, usual_permissions
+from hime_core.keys import work_key
+from hime_core.models.digests import tensor_digest
 
 FORMAT_VERSION = 1
 GROUNDED_STEP = 2.0  # the first-order drop in its objective at strength 1
@@ -128,25 +130,32 @@ class Profile:
             if setting.target == "both":
                 factors[Site(layer, "up_proj")] = pair
         tuned = self.provenance.tuned.get(setting.method)
-        return Edit(
-            setting, self.model, factors, tuned.measured if tuned and tuned.setting.label == setting.label else None
-        )
+        measured = tuned.measured if tuned and tuned.setting.label == setting.label else None
+        return Edit(setting, self.model, factors, measured, self.provenance.photos)
 
     def with_tuned(self, tuned: Tuned) -> "Profile":
         update = {"tuned": {**self.provenance.tuned, tuned.setting.method: tuned}}
         return replace(self, provenance=self.provenance.model_copy(update=update))
 
     def save(self, path: PathLike) -> None:
+        metadata = {"hime_profile": str(FORMAT_VERSION), "provenance": self.provenance.model_dump_json()}
+        with staged(path) as draft, usual_permissions(draft):
+            try:
+                save_file(self._tensors(), draft, metadata)
+            except SafetensorError as error:
+                raise HimeError(f"Cannot write {path}: {first_line(error)}") from error
+
+    @property
+    def digest(self) -> str:
+        """Equal for profiles that give the same edit for every setting, however they are tuned."""
+        tensors = {name: tensor_digest(tensor) for name, tensor in self._tensors().items()}
+        return work_key(tensors=tensors, seed=self.provenance.seed)
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
         tensors = {f"his/{style}": torch.from_numpy(np.stack(rows)) for style, rows in self.scores.items()}
         for name, subspace in self.subspaces.items():
             tensors |= {f"{name}:{part}": t.contiguous() for part, t in subspace._asdict().items() if t is not None}
-        metadata = {"hime_profile": str(FORMAT_VERSION), "provenance": self.provenance.model_dump_json()}
-        with staged(path) as draft:
-            try:
-                save_file(tensors, draft, metadata)
-            except SafetensorError as error:
-                raise HimeError(f"Cannot write {path}: {first_line(error)}") from error
-            draft.chmod(0o644)
+        return tensors
 
     @classmethod
     def load(cls, path: PathLike) -> "Profile":

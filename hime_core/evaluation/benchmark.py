@@ -1,13 +1,15 @@
 """What every benchmark provides, and the scoring that they share."""
 
 import copy
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from hime_core import defaults
+from hime_core.data.datasets import require_photo
 from hime_core.evaluation import intervals
 from hime_core.evaluation.intervals import Array, Counts, Metric
 from hime_core.evaluation.results import Arm, Results
@@ -23,12 +25,19 @@ class Question:
     prompt: str
     label: bool | None = None  # the right answer, where it is yes or no
     private: bool = False
+    splits: tuple[str, ...] = ()  # such as POPE's "popular", where a file has several
+    where: str = field(default="", compare=False)
+
+
+def is_thinking(answer: str) -> bool:
+    return answer.lstrip().lower().startswith("<think") or "</think>" in answer
 
 
 class Benchmark(ABC):
     name: ClassVar[str]
     metrics: Mapping[str, Metric]
     headline: ClassVar[tuple[str, ...]]  # the metrics that decide an arm's verdict
+    blank_counts_as: ClassVar[str] = "saying nothing"
     max_new_tokens: ClassVar[int] = defaults.NEW_TOKENS
 
     def __init__(self, questions: Sequence[Question], data: str) -> None:
@@ -50,27 +59,57 @@ class Benchmark(ABC):
         """Score each arm, and compare the later ones with the first."""
         original = next(iter(arms.values()))
         scored: list[Arm] = []
-        counts = self.count(arms)
+        counts, photos = self.count(arms), len(self.by_photo())
         for name, answers in arms.items():
             own, baseline = counts[name]
             arm = Arm(name=name, scores=intervals.totals(own, self.formula))
             if scored:
                 arm.differences = intervals.differences(baseline, own, self.formula, self.metrics)
                 arm.verdict = intervals.overall([d.verdict for m, d in arm.differences.items() if m in self.headline])
+            self._warn_of_answers(arm, answers, original if scored else None)
             self.annotate(arm, answers, original)
+            if scored and photos < intervals.MIN_PHOTOS:
+                arm.verdict = None
+                for difference in arm.differences.values():
+                    difference.verdict = intervals.TOO_FEW
+                arm.warnings.append(f"A verdict needs at least {intervals.MIN_PHOTOS} photos, and this has {photos}.")
             scored.append(arm)
         return Results(
             benchmark=self.name,
             data=self.data,
-            photos=len({question.image_id for question in self.questions}),
+            photos=photos,
             details=dict(self.details),
             metrics=dict(self.metrics),
             arms=scored,
         )
 
+    def given(self, answers: Answers) -> list[str]:
+        return [answers[question.id] for question in self.questions]
+
+    def warn(self, arm: Arm, answers: Sequence[str], finding: str) -> None:
+        """Say how many of the arm's answers these are, if there are any, and show one."""
+        if answers:
+            example = f", such as {textwrap.shorten(answers[0], 50, placeholder='...')!r}" if answers[0].strip() else ""
+            arm.warnings.append(f"{len(answers)} of {len(self.questions)} answers {finding}{example}.")
+
+    def _warn_of_answers(self, arm: Arm, answers: Answers, original: Answers | None) -> None:
+        given = self.given(answers)
+        self.warn(arm, [text for text in given if not text.strip()], f"are blank, and count as {self.blank_counts_as}")
+        self.warn(
+            arm, list(filter(is_thinking, given)), "open with the model's reasoning, which is scored as its reply"
+        )
+        if original is not None and given == self.given(original):
+            arm.warnings.append(f"All {len(given)} answers are the same as the baseline's.")
+
     def first(self, photos: int | None) -> "Benchmark":
         """This benchmark, cut to the questions about its first so many photos."""
         return self.only({questions[0].image for questions in self.by_photo()[:photos]})
+
+    def with_photos(self) -> Self:
+        """This benchmark, once it is known that its photos exist."""
+        for question in self.questions:
+            require_photo(question.image, question.where)
+        return self
 
     def only(self, photos: Container[Path]) -> "Benchmark":
         cut = copy.copy(self)

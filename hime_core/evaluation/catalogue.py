@@ -7,7 +7,8 @@ from hime_core.data.datasets import read_dataset
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.chair import Chair
 from hime_core.evaluation.mme import Mme
-from hime_core.evaluation.pope import Pope, Sampling
+from hime_core.evaluation.pope import Pope
+from hime_core.evaluation.pope_questions import Sampling
 from hime_core.objects.official import read_vocabulary
 
 
@@ -23,6 +24,6 @@ def open_benchmark(
 ) -> Benchmark:
     if name == "chair":
         vocabulary = read_vocabulary(synonyms)
-        samples = read_dataset(data, images, vocabulary=vocabulary)[:limit]
+        samples = read_dataset(data, images, vocabulary=vocabulary, limit=limit)
         return Chair(samples, data.name, vocabulary=vocabulary, prompt=prompt)
-    return (Pope.read(data, images, sampling) if name == "pope" else Mme.read(data)).first(limit)
+    return (Pope.read(data, images, sampling) if name == "pope" else Mme.read(data)).first(limit).with_photos()

@@ -1,15 +1,29 @@
 """CHAIR, never without the measures that show whether a low score was bought by saying less."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hime_core import defaults
 from hime_core.data.datasets import Sample, require_labels
 from hime_core.data.records import refuse_duplicates
 from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question
 from hime_core.evaluation.bleu import mean_bleu
-from hime_core.evaluation.fluency import repeated_fourgrams, vague_terms
-from hime_core.evaluation.intervals import BETTER, NO_CHANGE, SAYING_LESS, WORSE, Array, Counts, Metric, ratio, tabulate
+from hime_core.evaluation.fluency import repeated_fourgrams, vague_terms, without_loops
+from hime_core.evaluation.intervals import (
+    BETTER,
+    NO_CHANGE,
+    SAYING_LESS,
+    WORSE,
+    Array,
+    Counts,
+    Difference,
+    Metric,
+    differences,
+    overall,
+    ratio,
+    tabulate,
+    totals,
+)
 from hime_core.evaluation.results import Arm, ChangedPhoto
 from hime_core.objects import english
 from hime_core.objects.verdicts import Caption, by_labels
@@ -119,12 +133,26 @@ class Chair(KeyedBenchmark):
             arm.warnings.append(
                 f"The captions are repetitive: {repetition:.0f}% of their 4-grams repeat an earlier one."
             )
-        if _says_less(arm):
+        if arm.differences:
+            self._weigh(arm, answers, original)
+
+    def _weigh(self, arm: Arm, answers: Answers, original: Answers) -> None:
+        """Settle the verdict in the light of what the arm gave up."""
+        found, scores = arm.differences, arm.scores
+        if found["repetition"].change < 0:
+            # Loops pad a caption's length and dilute its errors, so an arm that loops less is judged without them.
+            before, after = (self.count_one({k: without_loops(t) for k, t in s.items()}) for s in (original, answers))
+            unlooped, scores = differences(before, after, self.formula, self.metrics), totals(after, self.formula)
+            found = found | {name: unlooped[name] for name in ("words", "vague")}
+            if found["chair_i"].verdict == WORSE and unlooped["chair_i"].verdict != WORSE:
+                found["chair_i"].verdict = NO_CHANGE
+                arm.verdict = overall([found[name].verdict for name in self.headline])
+                arm.warnings.append("CHAIRi is higher only because the baseline's loops repeat true objects.")
+        if _says_less(found, scores):
             for name in self.headline:
-                if arm.differences[name].verdict == BETTER:
-                    arm.differences[name].verdict = arm.verdict = SAYING_LESS
-            if arm.verdict == NO_CHANGE:
-                arm.verdict = WORSE  # it says less, and gains nothing by it
+                if found[name].verdict == BETTER:
+                    found[name].verdict = SAYING_LESS
+            arm.verdict = SAYING_LESS if arm.verdict == BETTER else WORSE  # else it gains nothing by saying less
 
     def _asked(self) -> list[Sample]:
         return [self._samples[question.id] for question in self.questions]
@@ -137,14 +165,16 @@ class Chair(KeyedBenchmark):
         return self._captions[key]
 
 
-def _says_less(arm: Arm) -> bool:
-    """Whether the arm detectably finds less, or is shorter, vaguer or more repetitive beyond the tolerances."""
-    if not (found := arm.differences):
+def _says_less(found: Mapping[str, Difference], scores: Mapping[str, float | None]) -> bool:
+    """Whether an arm detectably finds less, or finds no more and is shorter, vaguer or more repetitive."""
+    recalls = [found[name] for name in ("recall", "recall_without_person") if name in found]
+    if any(recall.verdict == WORSE for recall in recalls):
+        return True
+    if any(recall.change > 0 for recall in recalls) and all(recall.change >= 0 for recall in recalls):
         return False
     words, vague, repetition = found["words"], found["vague"], found["repetition"]
     return (
-        any(found[name].verdict == WORSE for name in ("recall", "recall_without_person") if name in found)
-        or (words.high < 0 and -words.change > LENGTH_TOLERANCE * ((arm.scores["words"] or 0) - words.change))
-        or (vague.low > 0 and vague.change > VAGUE_TOLERANCE * ((arm.scores["vague"] or 0) - vague.change))
+        (words.high < 0 and -words.change > LENGTH_TOLERANCE * ((scores["words"] or 0) - words.change))
+        or (vague.low > 0 and vague.change > VAGUE_TOLERANCE * ((scores["vague"] or 0) - vague.change))
         or (repetition.low > 0 and repetition.change > REPETITION_TOLERANCE)
     )

@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 RESAMPLES = 2000
+MIN_PHOTOS = 10  # for a verdict; resampling fewer gives intervals that are far too narrow
 BETTER, WORSE, NO_CHANGE = "better", "worse", "no detectable change"
 SAYING_LESS = "fewer hallucinations by saying less"
+TOO_FEW = "too few photos to tell"
 
 Array = NDArray[np.float64]
 Counts = Mapping[str, Array]  # one value a photo, or their sums
@@ -54,7 +56,7 @@ def differences(
     found = {}
     for name, metric in metrics.items():
         first, second, draws = before[name], after[name], draws_after[name] - draws_before[name]
-        if first is not None and second is not None:
+        if first is not None and second is not None and np.isfinite(draws).any():
             low, high = np.nanquantile(draws, [0.025, 0.975])
             found[name] = Difference(change=second - first, low=low, high=high, verdict=_verdict(low, high, metric))
     return found

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hime_core import ranks
-from hime_core.data.records import read_records
+from hime_core.data.records import parse_records
 
 
 class Journal:
@@ -15,19 +15,25 @@ class Journal:
         self._path = path
 
     def read(self) -> list[Any]:
-        """Every whole line. A half-written last line is cut off, so its work is simply done again."""
+        """Every whole line. A half-written last line is passed over, so its work is simply done again."""
         return ranks.on_first(self._read)
 
     def _read(self) -> list[Any]:
-        whole = self._path.read_bytes().rfind(b"\n") + 1 if self._path.exists() else 0
-        if self._path.exists():
-            os.truncate(self._path, whole)
-        return [record.value for record in read_records(self._path)] if whole else []
+        whole = self._whole_lines()
+        return [record.value for record in parse_records(self._path, whole.decode("utf-8-sig"))] if whole else []
+
+    def _whole_lines(self) -> bytes:
+        data = self._path.read_bytes() if self._path.exists() else b""
+        return data[: data.rfind(b"\n") + 1]
 
     def append(self, lines: Iterable[dict[str, Any]]) -> None:
         if not ranks.is_first():
             return
-        with self._path.open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            if file.read(1) not in b"\n":
+                file.truncate(len(self._whole_lines()))
+            file.writelines(f"{json.dumps(line, ensure_ascii=False)}\n".encode() for line in lines)
             file.flush()
             os.fsync(file.fileno())

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from hime_core.data.datasets import find_photo, photo_folders
+from hime_core.data.datasets import locate_photo, photo_folders
 from hime_core.data.records import Id, Text, read_records, refuse_duplicates
 from hime_core.evaluation.benchmark import Answers, Benchmark, Question
 from hime_core.evaluation.intervals import Array, Counts, Metric, ratio, tabulate
@@ -34,7 +34,7 @@ class LlavaBench(Benchmark):
         refuse_duplicates(((line.question_id, where) for line, where in lines), "question id")
         folders = photo_folders(path, images)
         questions = [
-            Question(line.question_id, find_photo(Path(line.image), folders, where), line.image, line.text)
+            Question(line.question_id, locate_photo(Path(line.image), folders), line.image, line.text, where=where)
             for line, where in lines
         ]
         super().__init__(questions, path.name)

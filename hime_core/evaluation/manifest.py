@@ -1,20 +1,24 @@
 """The contents of a run folder's `manifest.json`: everything that its answers depend on."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
-from hime_core.data.records import read_records
+from hime_core.data.records import FileName, read_records
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.editing.settings import Setting
 from hime_core.errors import HimeError
 from hime_core.evaluation.results import FORMAT_VERSION
+from hime_core.files import write_text
 
 MANIFEST = "manifest.json"
+MODEL_FILES = "the model's weights, generation settings, chat template or processor"
 
 
 class PhotoRecord(BaseModel):
-    path: Path
+    path: FileName  # absolute
     digest: str
 
 
@@ -27,6 +31,8 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     benchmark: str
     model: ModelIdentity
+    model_digest: str | None = None  # `VLM.digest`; the first release recorded none
+    ignored_generation_settings: dict[str, Any] = {}  # the checkpoint's own, such as a repetition penalty
     precision: str
     max_new_tokens: int
     num_beams: int
@@ -41,14 +47,19 @@ class Manifest(BaseModel):
     def load(cls, folder: Path) -> "Manifest":
         return read_records(folder / MANIFEST)[0].parse(cls)
 
+    def save(self, folder: Path) -> None:
+        write_text(folder / MANIFEST, json.dumps(self.model_dump(), indent=1))  # pydantic cannot write every file name
+
     def continuing(self, earlier: "Manifest", folder: Path) -> "Manifest":
         """This manifest with the earlier one's arms, if the answers in `folder` still hold."""
         ours, theirs = self._conditions(), earlier._conditions()
         changed = [name for name in ours if ours[name] != theirs[name]]
+        if not changed and earlier.model_digest not in (None, self.model_digest):
+            changed.append(MODEL_FILES)
         if any(earlier.arms.get(name, arm).digest != arm.digest for name, arm in self.arms.items()):
             changed.append("profile")
         if changed:
-            raise HimeError(f"{folder} holds a run that differs in: {', '.join(changed)}. Name a new folder.")
+            raise other_run(folder, changed)
         return self.model_copy(update={"arms": earlier.arms | self.arms})
 
     def _conditions(self) -> dict[str, object]:
@@ -64,7 +75,11 @@ class Manifest(BaseModel):
         }
 
 
+def other_run(folder: Path, differences: list[str]) -> HimeError:
+    return HimeError(f"{folder} holds a run that differs in: {', '.join(differences)}. Name a new folder.")
+
+
 def run_photos(folder: Path) -> dict[str, Path]:
     """The photos of a run that are still where they were."""
     photos = Manifest.load(folder).photos if (folder / MANIFEST).is_file() else {}
-    return {image_id: photo.path for image_id, photo in photos.items() if photo.path.is_file()}
+    return {image_id: path for image_id, photo in photos.items() if (path := Path(photo.path)).is_file()}

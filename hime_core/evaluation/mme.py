@@ -1,11 +1,11 @@
 """MME: two yes-or-no questions a photo, over ten perception and four cognition tasks."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from hime_core.data.datasets import find_photo
 from hime_core.data.images import list_images
 from hime_core.data.records import Record, read_lines
 from hime_core.errors import HimeError
@@ -13,6 +13,7 @@ from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question
 from hime_core.evaluation.intervals import Array, Counts, Metric, ratio, tabulate
 from hime_core.evaluation.results import Arm
 from hime_core.files import PathLike
+from hime_core.text import encodable
 
 GROUPS = {
     "perception": "existence count position color posters celebrity scene landmark artwork OCR".split(),
@@ -30,6 +31,7 @@ def read_answer(answer: str) -> bool | None:
 class Mme(KeyedBenchmark):
     name = "mme"
     headline = tuple(GROUPS)
+    blank_counts_as = "wrong"
 
     def __init__(self, questions: Sequence[Question], data: str) -> None:
         super().__init__(questions, data)
@@ -45,36 +47,21 @@ class Mme(KeyedBenchmark):
     @classmethod
     def read(cls, folder: PathLike) -> "Mme":
         """The official layout: a folder a task, with each photo's text file beside it or in questions_answers_YN."""
-        questions = []
-        for task, home in _entries(folder, "").items():
-            for photo in list_images(home):
-                sheet = home / "questions_answers_YN" / f"{photo.stem}.txt"
-                lines = read_lines(sheet if sheet.parent.is_dir() else photo.with_suffix(".txt"))
-                questions += _pair(task, photo, [(line.where, *_fields(line, 2)) for line in lines])
-            sheets = [sheet for sheet in home.rglob("[!.]*.txt") if sheet.stem.lower() != "readme"]
-            stems = {question.image.stem for question in questions if _task(question) == task}
-            for sheet in sheets:
-                if sheet.stem not in stems:
-                    find_photo(Path(f"{sheet.stem}.jpg"), [home], str(sheet))
+        questions: list[Question] = []
+        for task, home in task_files(folder, "").items():
+            apart = home / "questions_answers_YN"
+            photos = {photo.stem: photo for photo in list_images(home)}
+            sheets = {
+                sheet.stem: sheet
+                for sheet in (apart.glob("[!.]*.txt") if apart.is_dir() else home.rglob("[!.]*.txt"))
+                if sheet.stem in photos or re.search(rb"\t(yes|no)", sheet.read_bytes(), re.IGNORECASE)  # not a readme
+            }
+            for stem in sorted(photos | sheets, key=lambda stem: photos.get(stem, home / f"{stem}.jpg")):
+                photo = photos.get(stem, home / f"{stem}.jpg")
+                questions += _pair(task, photo, read_lines(sheets.get(stem, photo.with_suffix(".txt"))))
         if not questions:
             raise HimeError(f"The task folders of {folder} hold no photos.")
         return cls(questions, Path(folder).name)
-
-    @classmethod
-    def read_answers(cls, folder: PathLike) -> tuple["Mme", Answers]:
-        """The evaluation tool's layout: a file a task, of photo, question, right answer and given answer."""
-        questions: list[Question] = []
-        answers: dict[str, str] = {}
-        for task, path in _entries(folder, ".txt").items():
-            photos: dict[str, list[tuple[str, ...]]] = {}
-            for line in read_lines(path):
-                photo, *rest = _fields(line, 4)
-                photos.setdefault(photo, []).append((line.where, *rest))
-            for photo, rows in photos.items():
-                pair = _pair(task, Path(photo), rows)
-                questions += pair
-                answers |= {question.id: row[3] for question, row in zip(pair, rows, strict=True)}
-        return cls(questions, Path(folder).name), answers
 
     def count_one(self, answers: Answers) -> Counts:
         rows = []
@@ -92,6 +79,8 @@ class Mme(KeyedBenchmark):
         return {name: np.sum(scores, axis=0) if scores else missing for name, scores in groups.items()} | tasks
 
     def annotate(self, arm: Arm, answers: Answers, original: Answers) -> None:
+        unread = [answer for answer in self.given(answers) if answer.strip() and read_answer(answer) is None]
+        self.warn(arm, unread, "have neither yes nor no in their first four characters, and count as wrong")
         if absent := [task for task in TASKS if task not in self.tasks]:
             arm.warnings.append(f"The totals leave out {len(absent)} of the 14 tasks: {', '.join(absent)}.")
 
@@ -100,7 +89,7 @@ def _task(question: Question) -> str:
     return question.image_id.partition("/")[0]
 
 
-def _entries(folder: PathLike, suffix: str) -> dict[str, Path]:
+def task_files(folder: PathLike, suffix: str) -> dict[str, Path]:
     names = {path.name.lower(): path for path in Path(folder).glob("*")}
     found = {task: names[name] for task in TASKS if (name := f"{task}{suffix}".lower()) in names}
     if not found:
@@ -108,19 +97,24 @@ def _entries(folder: PathLike, suffix: str) -> dict[str, Path]:
     return found
 
 
-def _fields(line: Record, count: int) -> list[str]:
-    fields = [field.strip() for field in line.value.split("\t", count - 1)]
-    if len(fields) != count:
-        raise HimeError(f"{line.where}: expected {count} fields separated by tabs, not {len(fields)}.")
-    return fields
+def read_label(label: str, where: str) -> bool:
+    if label.lower() not in ("yes", "no"):
+        raise HimeError(f"{where}: the right answer must be Yes or No, not {label!r}.")
+    return label.lower() == "yes"
 
 
-def _pair(task: str, photo: Path, rows: Sequence[tuple[str, ...]]) -> list[Question]:
-    """A photo's two questions, from rows of (where, question, right answer, ...)."""
-    for where, _, label, *_ in rows:
-        if label.lower() not in ("yes", "no"):
-            raise HimeError(f"{where}: the right answer must be Yes or No, not {label!r}.")
-    if len(rows) != 2:
-        raise HimeError(f"{rows[-1][0]}: MME asks two questions a photo, but {photo.name} has {len(rows)}.")
-    image_id = f"{task}/{photo.name}"
-    return [Question(f"{image_id}/{n}", photo, image_id, row[1], row[2].lower() == "yes") for n, row in enumerate(rows)]
+def require_two(questions: int, photo: str, where: str) -> None:
+    if questions != 2:
+        raise HimeError(f"{where}: MME asks two questions a photo, but {photo} has {questions}.")
+
+
+def _pair(task: str, photo: Path, lines: Sequence[Record]) -> list[Question]:
+    """A photo's two questions, from lines of a question, a tab and the right answer."""
+    require_two(len(lines), photo.name, lines[-1].where)
+    image_id, questions = encodable(f"{task}/{photo.name}"), []
+    for place, (where, line) in enumerate(lines):
+        prompt, _, label = (part.strip() for part in line.partition("\t"))
+        questions.append(
+            Question(f"{image_id}/{place}", photo, image_id, prompt, read_label(label, where), where=where)
+        )
+    return questions

@@ -3,32 +3,27 @@
 import random
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator
+import numpy as np
 
-from hime_core.data.datasets import Sample, find_photo, photo_folders, read_dataset, require_labels
+from hime_core.data.datasets import Sample, locate_photo, locate_samples, photo_folders, require_labels
 from hime_core.data.pairs import Cooccurrence
-from hime_core.data.records import Id, Text, canonical_id, read_records, refuse_duplicates
+from hime_core.data.records import refuse_duplicates
 from hime_core.errors import HimeError
-from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question
-from hime_core.evaluation.intervals import Array, Counts, Metric, ratio, tabulate
+from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question, is_thinking
+from hime_core.evaluation.intervals import Array, Counts, Metric, ratio, tabulate, totals
+from hime_core.evaluation.pope_questions import Sampling, as_question, is_question_file, keyed, read_questions
+from hime_core.evaluation.results import Arm
 from hime_core.files import PathLike
 from hime_core.objects.english import is_there
 from hime_core.objects.vocabulary import coco_vocabulary
 
-Sampling = Literal["random", "popular", "adversarial"]
-YesNo = Annotated[Literal["yes", "no"], BeforeValidator(lambda value: str(value).strip().lower())]
-
 _OBJECTS_A_PHOTO = 3
-
-
-class _Line(BaseModel):
-    question_id: Id
-    image: Text
-    text: Text
-    label: YesNo
+_CELLS = {(True, True): "tp", (True, False): "fp", (False, False): "tn", (False, True): "fn"}  # by answer and label
+_YES = re.compile(r"\byes\b", re.IGNORECASE)
 
 
 def says_yes(answer: str) -> bool:
@@ -46,33 +41,22 @@ class Pope(KeyedBenchmark):
         "yes_ratio": Metric("Yes ratio", 0),
     }
     headline = ("accuracy", "f1")
+    blank_counts_as = "yes"
     max_new_tokens = 16  # only the first sentence counts
 
     @classmethod
     def read(cls, path: PathLike, images: PathLike | None = None, sampling: Sampling = "adversarial") -> "Pope":
         """An official question file as it is, or questions built from a labelled dataset."""
         path = Path(path)
-        first = None if path.is_dir() else read_records(path)[0].value
-        if isinstance(first, dict) and "question_id" in first:
-            return cls.from_questions(path, photo_folders(path, images))
-        return cls.from_samples(read_dataset(path, images), path.name, sampling)
-
-    @classmethod
-    def from_questions(cls, path: PathLike, folders: list[Path] | None = None) -> "Pope":
-        """Without `folders` the photos are not looked for, which is enough for scoring."""
-        lines = [(record.parse(_Line), record.where) for record in read_records(path)]
-        refuse_duplicates(((line.question_id, where) for line, where in lines), "question id")
-        questions = [
-            Question(
-                id=line.question_id,
-                image=find_photo(Path(line.image), folders, where) if folders else Path(line.image),
-                image_id=canonical_id(line.image),
-                prompt=line.text,
-                label=line.label == "yes",
-            )
-            for line, where in lines
-        ]
-        return cls(questions, Path(path).name)
+        if path.is_dir() or not is_question_file(path):
+            return cls.from_samples(locate_samples(path, images), path.name, sampling)
+        folders, questions = photo_folders(path, images), []
+        for key, row in keyed(read_questions([path])).items():
+            if not (row.photos and row.question):
+                raise HimeError(f"{row.where}: a question needs its `image` and its `text`.")
+            question = as_question(key, row)
+            questions.append(replace(question, image=locate_photo(question.image, folders)))
+        return cls(questions, path.name)
 
     @classmethod
     def from_samples(
@@ -91,32 +75,49 @@ class Pope(KeyedBenchmark):
                 absent = rng.sample(sorted(absent), len(absent))
             for yes, no in zip(rng.sample(objects, min(_OBJECTS_A_PHOTO, len(objects))), absent, strict=False):
                 for name, label in ((yes, True), (no, False)):
-                    prompt = is_there(name)
-                    questions.append(
-                        Question(
-                            f"{sample.image_id}/{name}", sample.image, sample.image_id, prompt, label, sample.private
-                        )
-                    )
+                    asked = Question(f"{sample.image_id}/{name}", sample.image, sample.image_id, is_there(name), label)
+                    questions.append(replace(asked, private=sample.private, where=sample.where))
         if not questions:
             raise HimeError(f"No photo of {data} has an object to ask about.")
         pope = cls(questions, data)
         pope.details["sampling"] = sampling
         return pope
 
+    @property
+    def splits(self) -> list[str]:
+        """Named only where there are several. Each is then scored by itself, and the whole is their mean."""
+        names = list(dict.fromkeys(name for question in self.questions for name in question.splits or ["other"]))
+        return names if len(names) > 1 else [""]
+
     def count_one(self, answers: Answers) -> Counts:
-        rows: list[dict[str, float]] = []
+        rows, splits = [], self.splits
         for questions in self.by_photo():
-            outcomes = [(says_yes(answers[question.id]), question.label) for question in questions]
-            cells = {"tp": (True, True), "fp": (True, False), "tn": (False, False), "fn": (False, True)}
-            rows.append({name: outcomes.count(cell) for name, cell in cells.items()})
+            row = {f"{split}/{cell}": 0.0 for split in splits for cell in _CELLS.values()}
+            for question in questions:
+                for split in splits if len(splits) == 1 else question.splits or ["other"]:
+                    row[f"{split}/{_CELLS[says_yes(answers[question.id]), bool(question.label)]}"] += 1
+            rows.append(row)
         return tabulate(rows)
 
     def formula(self, sums: Counts) -> dict[str, Array]:
-        tp, fp, tn, fn = (sums[name] for name in ("tp", "fp", "tn", "fn"))
-        return {
-            "accuracy": ratio(tp + tn, tp + fp + tn + fn),
-            "precision": ratio(tp, tp + fp),
-            "recall": ratio(tp, tp + fn),
-            "f1": ratio(2 * tp, 2 * tp + fp + fn),
-            "yes_ratio": ratio(tp + fp, tp + fp + tn + fn),
-        }
+        by_split = [_scores(sums, split) for split in self.splits]
+        return {name: np.mean([scores[name] for scores in by_split], axis=0) for name in self.metrics}
+
+    def annotate(self, arm: Arm, answers: Answers, original: Answers) -> None:
+        if len(self.splits) > 1:
+            counts = self.count_one(answers)
+            arm.splits = {split: totals(counts, partial(_scores, split=split)) for split in self.splits}
+        given = [answer for answer in self.given(answers) if answer.strip() and not is_thinking(answer)]
+        unclear = [answer for answer in given if says_yes(answer) and not _YES.search(answer.split(".")[0])]
+        self.warn(arm, unclear, "have neither yes nor no in their first sentence, and count as yes")
+
+
+def _scores(sums: Counts, split: str) -> dict[str, Array]:
+    tp, fp, tn, fn = (sums[f"{split}/{cell}"] for cell in _CELLS.values())
+    return {
+        "accuracy": ratio(tp + tn, tp + fp + tn + fn),
+        "precision": ratio(tp, tp + fp),
+        "recall": ratio(tp, tp + fn),
+        "f1": ratio(2 * tp, 2 * tp + fp + fn),
+        "yes_ratio": ratio(tp + fp, tp + fp + tn + fn),
+    }

@@ -15,6 +15,7 @@ from hime_core.objects.verdicts import Caption
 
 FORMAT_VERSION = 1
 ORIGINAL = "original"
+ANSWERS = "answers.jsonl"
 
 
 class ChangedPhoto(BaseModel):

@@ -1,10 +1,11 @@
 """Running a benchmark for the original and any number of edits, into a folder that can be resumed."""
 
 import hashlib
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,17 +15,18 @@ from hime_core.data.images import look_alike
 from hime_core.data.survey import Survey, survey
 from hime_core.editing.edit import Edit
 from hime_core.editing.profile import Profile
+from hime_core.editing.provenance import CalibrationPhoto
 from hime_core.errors import HimeError
 from hime_core.evaluation.benchmark import Benchmark, Question
 from hime_core.evaluation.journal import Journal
-from hime_core.evaluation.manifest import MANIFEST, ArmRecord, Manifest, PhotoRecord
-from hime_core.evaluation.results import ORIGINAL, Results
+from hime_core.evaluation.manifest import MANIFEST, MODEL_FILES, ArmRecord, Manifest, PhotoRecord, other_run
+from hime_core.evaluation.results import ANSWERS, ORIGINAL, Results
 from hime_core.files import PathLike, write_text
 from hime_core.models.inputs import Shown
 from hime_core.models.vlm import VLM, check_decoding
 from hime_core.progress import Bar, slices
 
-ANSWERS = "answers.jsonl"
+_ASKED_AGAIN, _OPENING_WORDS = 16, 16
 
 
 def evaluate(
@@ -50,10 +52,14 @@ def evaluate(
     profile.model.require_same(vlm.identity)
     checked = survey(question.image for question in benchmark.questions)
     benchmark = benchmark.only(checked.readable)
-    arms: dict[str, Edit | None] = {ORIGINAL: None, **{edit.setting.label: edit for edit in edits}}
+    arms: dict[str, Edit | None] = {ORIGINAL: None, **_named(edits)}
+    for edit in edits:
+        edit.model.require_same(vlm.identity)
     manifest = Manifest(
         benchmark=benchmark.name,
         model=vlm.identity,
+        model_digest=vlm.digest,
+        ignored_generation_settings=vlm.ignored_generation_settings,
         precision=vlm.precision,
         max_new_tokens=tokens,
         num_beams=num_beams,
@@ -61,13 +67,13 @@ def evaluate(
         questions=hashlib.sha256(
             repr(sorted((q.id, q.image_id, q.prompt) for q in benchmark.questions)).encode()
         ).hexdigest(),
-        photos=_held_out_photos(benchmark, checked, profile),
+        photos=_held_out_photos(benchmark, checked, [profile.provenance.photos, *(e.fitted_on for e in edits)]),
         unreadable=checked.problems,
         arms={name: ArmRecord(setting=edit.setting, digest=edit.digest) for name, edit in arms.items() if edit},
         scoring=benchmark.details,
     )
     with _claimed(out) if ranks.is_first() else nullcontext():
-        manifest = ranks.on_first(partial(_recorded, manifest, out))
+        manifest = ranks.on_first(partial(_recorded, manifest, out, vlm, benchmark))
         answers: dict[str, dict[str, str]] = {name: {} for name in (ORIGINAL, *manifest.arms)} | read_answers(out)
 
         def missing(questions: Sequence[Question], arm: str) -> list[Question]:
@@ -90,11 +96,34 @@ def evaluate(
         return ranks.on_first(partial(_scored, benchmark, complete, manifest, out))
 
 
-def _recorded(manifest: Manifest, out: Path) -> Manifest:
+def _named(edits: Sequence[Edit]) -> dict[str, Edit]:
+    """Each edit by its setting. Different edits whose settings read the same also get their digests."""
+    distinct = {(edit.setting.label, edit.digest): edit for edit in edits}
+    labels = Counter(label for label, _ in distinct)
+    return {label if labels[label] == 1 else f"{label} #{key[:8]}": edit for (label, key), edit in distinct.items()}
+
+
+def _recorded(manifest: Manifest, out: Path, vlm: VLM, benchmark: Benchmark) -> Manifest:
     if (out / MANIFEST).exists():
-        manifest = manifest.continuing(Manifest.load(out), out)
-    write_text(out / MANIFEST, manifest.model_dump_json(indent=1))
+        earlier = Manifest.load(out)
+        manifest = manifest.continuing(earlier, out)
+        if earlier.model_digest is None and not _answers_as_before(vlm, benchmark, manifest, out):
+            raise other_run(out, [MODEL_FILES])
+    manifest.save(out)
     return manifest
+
+
+def _answers_as_before(vlm: VLM, benchmark: Benchmark, manifest: Manifest, out: Path) -> bool:
+    """Whether a run that recorded no digest of its model is this model's, by asking some of its questions again."""
+    stored = read_answers(out).get(ORIGINAL, {})
+    asked = [question for question in benchmark.questions if question.id in stored][:_ASKED_AGAIN]
+    queries = vlm.encode_all([Shown(q.image, q.prompt, not q.private) for q in asked])
+    again = vlm.answer(queries, None, manifest.max_new_tokens, manifest.num_beams)
+    pairs = list(zip(again, (stored[question.id] for question in asked), strict=True))
+    if manifest.precision == "float32":
+        return all(new == old for new, old in pairs)
+    # In fewer bits, rounding depends on the batch, and sooner or later flips a near-tie in many answers.
+    return 2 * sum(new.split()[:_OPENING_WORDS] == old.split()[:_OPENING_WORDS] for new, old in pairs) >= len(pairs)
 
 
 def _scored(benchmark: Benchmark, answers: dict[str, dict[str, str]], manifest: Manifest, out: Path) -> Results:
@@ -108,6 +137,8 @@ def _scored(benchmark: Benchmark, answers: dict[str, dict[str, str]], manifest: 
     if manifest.unreadable:
         results.details["unreadable photos"] = len(manifest.unreadable)
         results.arms[0].warnings += [f"Left out of every arm: {problem}" for problem in manifest.unreadable]
+    if "repetition_penalty" in manifest.ignored_generation_settings:
+        results.details["the checkpoint's repetition penalty"] = "not applied"
     if len(manifest.prompts) == 1:
         results.details["prompt"] = manifest.prompts[0]
     for arm in results.arms[1:]:
@@ -124,17 +155,21 @@ def read_answers(folder: Path) -> dict[str, dict[str, str]]:
     return answers
 
 
-def _held_out_photos(benchmark: Benchmark, checked: Survey, profile: Profile) -> dict[str, PhotoRecord]:
+def _held_out_photos(
+    benchmark: Benchmark, checked: Survey, fitted_on: Sequence[Sequence[CalibrationPhoto]]
+) -> dict[str, PhotoRecord]:
     """Check that no photo was fitted on, under its own name or another."""
-    by_id = {photo.image_id: photo for photo in profile.provenance.photos}
-    digests = {photo.digest for photo in profile.provenance.photos}
+    digests, sketches = set(), defaultdict(set)
+    for photo in chain(*fitted_on):
+        digests.add(photo.digest)
+        sketches[photo.image_id].add(photo.sketch)
     photos, seen = {}, []
     for question, *_ in benchmark.by_photo():
-        marks, namesake = checked.readable[question.image], by_id.get(question.image_id)
+        marks = checked.readable[question.image]
         # An id alone proves nothing: two datasets may both count from 1.
-        if marks.digest in digests or (namesake and look_alike(namesake.sketch, marks.sketch)):
+        if marks.digest in digests or any(look_alike(other, marks.sketch) for other in sketches[question.image_id]):
             seen.append(question.image.name)
-        photos[question.image_id] = PhotoRecord(path=question.image.absolute(), digest=marks.digest)
+        photos[question.image_id] = PhotoRecord(path=str(question.image.absolute()), digest=marks.digest)
     if seen:
         raise HimeError(
             f"The profile was fitted on {len(seen)} of these photos, such as {seen[0]}; use photos it has not seen."

@@ -9,12 +9,15 @@ import torch
 
 from hime_core import ranks
 from hime_core.data.datasets import Sample
+from hime_core.editing import grounded
 from hime_core.editing.edit import Edit
 from hime_core.editing.fitting import encode_all
 from hime_core.editing.object_mass import ObjectTokens
 from hime_core.evaluation.chair import VAGUE_TOLERANCE
 from hime_core.evaluation.journal import Journal
+from hime_core.keys import work_key
 from hime_core.models.forcing import caption_tokens, prefill
+from hime_core.models.logits import logits
 from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary
 from hime_core.progress import batches
@@ -52,12 +55,15 @@ class Screen:
         """Results are kept in `journal`, so that a resumed search repeats none."""
         self._vlm, self._tokens, self._journal = vlm, ObjectTokens(vlm, vocabulary, captions), Journal(journal)
         spoken = [(sample, caption) for sample, caption in zip(samples, captions, strict=True) if caption]
-        self._rows, self._prompt, self._key = spoken, prompt, f"{len(spoken)}/{vocabulary.name}"
+        self._rows, self._prompt = spoken, prompt
+        self._key = work_key(
+            model=vlm, photos=samples, captions=captions, prompt=prompt, words=vocabulary, counts=grounded.CHOICES
+        )
         self._known = {line["key"]: Shift(**line["shift"]) for line in self._journal.read()}
         self._original: list[torch.Tensor] = []  # final hidden states by batch; logits would not fit
 
     def __call__(self, edit: Edit) -> Shift:
-        key = f"{edit.digest}/{self._key}"
+        key = work_key(screen=self._key, edit=edit)
         if key not in self._known:
             self._known[key] = self._measure(edit)
             self._journal.append([{"key": key, "setting": edit.setting.label, "shift": self._known[key]._asdict()}])
@@ -65,7 +71,7 @@ class Screen:
 
     @torch.no_grad()
     def _measure(self, edit: Edit) -> Shift:
-        vlm, head = self._vlm, self._vlm.model.get_output_embeddings()
+        vlm = self._vlm
         masses, divergence = torch.full((2, 3), 1e-9), torch.zeros(2)  # the second holds the KL and its positions
         for index, batch in enumerate(batches(ranks.mine(self._rows), _ROWS, f"Screening {edit.setting.label}")):
             samples, captions = zip(*batch, strict=True)
@@ -74,8 +80,8 @@ class Screen:
                 with vlm.editing():
                     self._original.append(prefill(vlm, queries).follow(ids, mask))
             with vlm.editing([edit]):
-                edited = prefill(vlm, queries).follow(ids, mask)
-            before, after = (head(hidden).float().log_softmax(-1) for hidden in (self._original[index], edited))
+                states = self._original[index], prefill(vlm, queries).follow(ids, mask)
+                before, after = (logits(vlm.model, hidden).log_softmax(-1) for hidden in states)
             probs = before.exp()
             masses += torch.tensor([self._tokens.mass(p, ids, mask, samples) for p in (probs, after.exp())])
             divergence += torch.tensor([(probs * (before - after)).sum(-1)[mask].sum(), mask.sum()])

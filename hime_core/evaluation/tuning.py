@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from hime_core.data.datasets import Sample
-from hime_core.data.images import file_digest
 from hime_core.data.survey import survey
 from hime_core.editing.profile import Profile
 from hime_core.editing.provenance import Measurement, Tuned
 from hime_core.editing.settings import Setting, from_layer
 from hime_core.errors import HimeError
+from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.chair import LENGTH_TOLERANCE, REPETITION_TOLERANCE, VAGUE_TOLERANCE, Chair
+from hime_core.evaluation.intervals import TOO_FEW
 from hime_core.evaluation.pope import Pope
 from hime_core.evaluation.results import ORIGINAL, Arm
 from hime_core.evaluation.runner import evaluate, read_answers
 from hime_core.evaluation.screening import Screen
 from hime_core.files import PathLike
+from hime_core.keys import file_digest, work_key
 from hime_core.models.vlm import VLM
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 
@@ -60,17 +62,23 @@ def tune(
     samples = survey(sample.image for sample in samples).keep(samples)
     start = profile.setting(method or profile.methods[0], paper=True)
     chair, few = Chair(samples, "tuning photos", vocabulary=vocabulary, prompt=prompt), samples[:screen_photos]
-    evaluate(vlm, profile, chair, work / "chair", [])
-    captions = read_answers(work / "chair")[ORIGINAL]
-    screen = Screen(vlm, few, [captions[s.image_id] for s in few], prompt, vocabulary, work / "screening.jsonl")
+
+    def run_folder(benchmark: Benchmark) -> Path:
+        return work / f"{benchmark.name}-{work_key(model=vlm, profile=profile, questions=benchmark.questions)}"
+
+    evaluate(vlm, profile, chair, captioned := run_folder(chair), [])
+    captions = read_answers(captioned)[ORIGINAL]
+    journal = captioned / "screening.jsonl"
+    screen = Screen(vlm, few, [captions[s.image_id] for s in few], prompt, vocabulary, journal)
     edits = [profile.edit(**dict(setting)) for setting in _search(profile, start, screen)[:finalists]]
 
-    original, *arms = evaluate(vlm, profile, chair, work / "chair", edits).arms
+    original, *arms = evaluate(vlm, profile, chair, captioned, edits).arms
     by_label = {edit.setting.label: edit for edit in edits}
     ranked = sorted((arm for arm in arms if arm.name in by_label), key=_hallucination)
 
     def answers_as_well(arm: Arm) -> bool:
-        results = evaluate(vlm, profile, Pope.from_samples(few), work / f"pope-{len(few)}", [by_label[arm.name]])
+        pope = Pope.from_samples(few)
+        results = evaluate(vlm, profile, pope, run_folder(pope), [by_label[arm.name]])
         return next(a for a in results.arms if a.name == arm.name).differences["accuracy"].change >= -ACCURACY_TOLERANCE
 
     harmless = [arm for arm in ranked if keeps_quality(original, arm)]
@@ -81,7 +89,7 @@ def tune(
         vocabulary=str(chair.details["vocabulary"]),
         original=original.scores,
         edited=best.scores,
-        verdict=best.verdict or "",
+        verdict=best.verdict or TOO_FEW,
     )
     return profile.with_tuned(
         Tuned(setting=by_label[best.name].setting, beats_original=bool(winner), measured=measured)

@@ -11,11 +11,13 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from hime_core.models.hardware import cpu_has
+
 GROUPED = "hime_grouped"
 # cuDNN's attention plans anew for every length, which takes longer than a caption's attention does.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # In bf16 on a CPU without AMX, plain products are up to twice as fast as SDPA, from about this many scores.
-_PRODUCTS_FROM = math.inf if torch.cpu._is_amx_tile_supported() else 2**16
+_PRODUCTS_FROM = math.inf if cpu_has("amx_tile") else 2**16
 _SCORES_AT_ONCE = 2**21
 
 

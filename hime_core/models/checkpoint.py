@@ -17,13 +17,14 @@ from safetensors.torch import load_file, save_file
 
 from hime_core.data.records import read_records
 from hime_core.errors import HimeError, first_line
-from hime_core.files import PathLike
+from hime_core.files import PathLike, usual_permissions
 from hime_core.progress import Bar, announce
 
 Weights = dict[str, torch.Tensor]
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _SHARDS = ["model*.safetensors", "pytorch_model*.bin"]  # the first kind that a checkpoint has
+_NOT_COMPANIONS = (".", "consolidated", "rng_state", "optimizer", "scheduler", "scaler")  # Meta's, and a trainer's
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,9 @@ class Checkpoint:
 
     @property
     def companions(self) -> list[Path]:
-        """Weights released apart from the language model's."""
-        return [path for path in sorted(self.folder.glob("*.pth")) if not path.name.startswith((".", "consolidated"))]
+        """Weights released apart from a plain language model's, as MiniGPT-4's are."""
+        files = sorted(self.folder.glob("*.pth")) if self.config.get("model_type") == "llama" else []
+        return [path for path in files if not path.name.startswith(_NOT_COMPANIONS)]
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -73,7 +75,8 @@ def read_weights(path: Path) -> Weights:
 
 def write_weights(weights: Weights, path: Path) -> None:
     if path.suffix == ".safetensors":
-        save_file(weights, path, {"format": "pt"})
+        with usual_permissions(path):
+            save_file(weights, path, {"format": "pt"})
     else:
         torch.save(weights, path)
 

@@ -1,6 +1,5 @@
 """A bounded cache of image features, so that the vision tower sees each photo once."""
 
-import hashlib
 import os
 import threading
 from collections import OrderedDict
@@ -14,6 +13,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from hime_core.files import staged
+from hime_core.keys import work_key
+from hime_core.models.digests import Weights, tensor_digest
 
 Features = dict[str, torch.Tensor]
 
@@ -28,31 +29,38 @@ def _size(features: Features) -> int:
 class FeatureCache:
     """Keyed by the processed pixels, which reflect the photo and the image settings, and by the model."""
 
-    def __init__(self, model_key: str) -> None:
-        self._model_key = model_key
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._model_key = weights, ""
         self._memory: OrderedDict[str, Features] = OrderedDict()
         self._in_memory, self._lock = 0, threading.Lock()
         self._written = DISK_BYTES  # so that the first write prunes
         self.folder = Path(os.environ.get("HIME_CACHE") or platformdirs.user_cache_path("hime")) / "features"
 
+    def follow_weights(self) -> None:
+        """Call this before the disk is used. A lone photo never is on disk, and so does not wait for the digest."""
+        digest = self._weights.digest
+        with self._lock:
+            if self._model_key not in ("", digest):
+                self._memory, self._in_memory = OrderedDict(), 0
+            self._model_key = digest
+
     def key(self, pixels: Mapping[str, torch.Tensor]) -> str:
-        digest = hashlib.sha256(self._model_key.encode())
-        for name, tensor in sorted(pixels.items()):
-            digest.update(f"{name}{tuple(tensor.shape)}".encode())
-            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
-        return digest.hexdigest()[:32]
+        return work_key(**{name: tensor_digest(tensor) for name, tensor in pixels.items()})
+
+    def _path(self, key: str) -> Path:
+        return self.folder / work_key(model=self._model_key, pixels=key)
 
     def get(self, key: str, persist: bool) -> Features | None:
         """Only `persist` reaches the disk: datasets ask for it, and a visitor's upload never does."""
         features = self._memory.get(key)
         if features is None and persist:
             with suppress(OSError, SafetensorError):
-                features = load((self.folder / key).read_bytes())
+                features = load(self._path(key).read_bytes())
         return features and self.put(key, features)
 
     def persist(self, key: str, features: Features) -> None:
         with suppress(OSError):  # a full or read-only disk costs time, never the result
-            with staged(self.folder / key) as draft:
+            with staged(self._path(key), self.folder / ".drafts") as draft:
                 draft.write_bytes(save(features))
             with self._lock:
                 self._written += _size(features)
@@ -71,7 +79,7 @@ class FeatureCache:
 
     def _prune(self) -> None:
         self._written = kept = 0
-        for path in sorted(self.folder.glob("[!.]*"), key=lambda path: -path.stat().st_mtime):
+        for path in sorted(self.folder.glob("[0-9a-f]" * 24 + "*"), key=lambda path: -path.stat().st_mtime):
             kept += path.stat().st_size
             if kept > DISK_BYTES:
                 path.unlink()

@@ -1,11 +1,26 @@
 """Choosing the device, the dtype and how much to put in a batch."""
 
 import os
+import threading
+from contextlib import AbstractContextManager
+from typing import Any
 
 import psutil
 import torch
 
 from hime_core.errors import HimeError
+
+_MPS_LOCK = threading.RLock()
+
+
+def lock_for(device: torch.device) -> AbstractContextManager[Any]:
+    """A lock for one model. On Apple's GPU all models have the same one, since two threads there abort the process."""
+    return _MPS_LOCK if device.type == "mps" else threading.RLock()
+
+
+def cpu_has(feature: str) -> bool:
+    """Such as avx2, avx512_bf16 or amx_tile."""
+    return bool(torch.cpu.get_capabilities().get(feature))
 
 
 def best_device() -> torch.device:
@@ -24,7 +39,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if device.type == "mps":
         return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if cpu_has("avx512_bf16") else torch.float32
 
 
 def free_bytes(device: torch.device) -> int:

@@ -14,9 +14,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
-from hime_core.data.images import THREADS, ImageLike, file_digest, load_image
+from hime_core.data.images import THREADS, ImageLike, load_image
 from hime_core.defaults import MAX_PROMPT_CHARACTERS, MAX_PROMPT_TOKENS
 from hime_core.errors import HimeError
+from hime_core.keys import file_digest
+from hime_core.models.digests import Weights
 from hime_core.models.features import FeatureCache, Features
 from hime_core.progress import heartbeat, slices
 
@@ -59,9 +61,9 @@ class _Prepared(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, model: Any, processor: Any, image_settings: dict[str, Any], model_key: str) -> None:
+    def __init__(self, model: Any, processor: Any, image_settings: dict[str, Any], weights: Weights) -> None:
         self._model, self._processor, self._image_settings = model, processor, image_settings
-        self._cache = FeatureCache(model_key)
+        self._cache = FeatureCache(weights)
         self._vision_inputs = set(inspect.signature(model.base_model.get_image_features).parameters)
         self._files: dict[tuple[str, str], _Prepared] = {}  # by digest and prompt, without pixels or features
         self._lock = threading.Lock()
@@ -71,6 +73,9 @@ class Encoder:
         on_gpu = self._model.device.type == "cuda"
         batches = slices(shown, _PHOTOS_A_GPU_BATCH if on_gpu else 1)
         storing: list[Future[None]] = []
+        if any(one.persist for one in shown):
+            with turn():
+                self._cache.follow_weights()
         with ThreadPoolExecutor(THREADS) as pool:
             spread: Any = pool.map if on_gpu and len(shown) > 1 else map
             coming = spread(self._prepare, batches[0]) if batches else ()

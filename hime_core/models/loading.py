@@ -1,16 +1,18 @@
 """Loading a vision-language model: one that transformers supports natively, or one of our ports."""
 
 import inspect
+import os
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 
 from hime_core import defaults
-from hime_core.errors import HimeError, first_line
+from hime_core.errors import HimeError, first_line, is_out_of_memory
 from hime_core.files import PathLike
 from hime_core.models.checkpoint import Checkpoint, find_checkpoint
-from hime_core.models.hardware import best_device, fast_dtype, free_bytes
+from hime_core.models.hardware import best_device, fast_dtype, free_bytes, lock_for
 from hime_core.models.known import KNOWN_MODELS
 from hime_core.models.ports import find_port
 from hime_core.models.vlm import VLM
@@ -37,7 +39,10 @@ def load(
     checkpoint = find_checkpoint(model)
     _require_room(model, sum(tensor.numel() for tensor in checkpoint.weights().values()) * bytes_each, device, quantize)
     announce(f"Loading {checkpoint.name}")
-    loaded, processor = _open(checkpoint, dtype=dtype, device_map=device, output_loading_info=True, **options)
+    if device.type == "mps":  # transformers' threads crash there when they convert the dtype
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    with lock_for(device):
+        loaded, processor = _open(checkpoint, dtype=dtype, device_map=device, output_loading_info=True, **options)
     if reason := _unsupported(loaded, processor):
         raise HimeError(f"{model} ({loaded.config.model_type}) is not supported: {reason}.")
     for module in loaded.modules():
@@ -56,7 +61,11 @@ def _open(checkpoint: Checkpoint, **options: Any) -> tuple[Any, Any]:
         else:
             model, report = AutoModelForImageTextToText.from_pretrained(folder, trust_remote_code=False, **options)
             processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    except (ValueError, OSError, KeyError) as error:
+    except ImportError as error:
+        raise HimeError(f"{checkpoint.name} needs a package that is not installed: {first_line(error)}") from error
+    except (ValueError, OSError, KeyError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise HimeError(f"{checkpoint.name} does not load as a vision-language model: {first_line(error)}") from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
         raise HimeError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
@@ -70,6 +79,8 @@ def _require_room(model: PathLike, needed: float, device: torch.device, quantize
 
 
 def _quantization(name: str, dtype: torch.dtype) -> BitsAndBytesConfig:
+    if not find_spec("bitsandbytes"):
+        raise HimeError("Quantising needs bitsandbytes, which has no build for Intel Macs or for macOS before 14.")
     if name == "nf4":
         return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     if name == "int8":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hime_core.models.hardware import free_bytes
+from hime_core.models.hardware import cpu_has, free_bytes
 from hime_core.models.overriding import overridden
 
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -20,8 +20,8 @@ class PackedLayers:
 
     def __init__(self, model: Any) -> None:
         linears = [module for module in model.modules() if type(module) is nn.Linear and "forward" not in vars(module)]
-        fast_dtypes = (torch.float32, torch.bfloat16) if torch.cpu._is_avx512_bf16_supported() else (torch.float32,)
-        helps = model.device.type == "cpu" and model.dtype in fast_dtypes and torch.cpu._is_avx2_supported()
+        fast_dtypes = (torch.float32, torch.bfloat16) if cpu_has("avx512_bf16") else (torch.float32,)
+        helps = model.device.type == "cpu" and model.dtype in fast_dtypes and cpu_has("avx2")
         fits = helps and sum(m.weight.nbytes for m in linears) < _SHARE_OF_FREE_MEMORY * free_bytes(model.device)
         self._linears = linears if fits and torch.backends.mkldnn.is_available() else []
         self._packed: dict[nn.Linear, tuple[object, torch.Tensor]] = {}

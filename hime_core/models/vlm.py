@@ -1,7 +1,6 @@
 """A loaded vision-language model, and captioning with it."""
 
 import copy
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
@@ -9,23 +8,27 @@ from pathlib import Path
 from typing import Any, overload
 
 import torch
-from transformers import StoppingCriteria
+from transformers import GenerationConfig, StoppingCriteria
 
 from hime_core import defaults
 from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit, applied
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.errors import HimeError, is_out_of_memory
+from hime_core.keys import work_key
 from hime_core.models import families
 from hime_core.models.attention import fastest_attention
 from hime_core.models.checkpoint import Checkpoint
+from hime_core.models.digests import Weights, options, tokenizer_digest
 from hime_core.models.drafting import LONGEST_GUESS, drafted_greedy
 from hime_core.models.graphs import Recorder, recorder_for, replaying
-from hime_core.models.hardware import free_bytes
+from hime_core.models.hardware import free_bytes, lock_for
 from hime_core.models.inputs import Encoder, Query, Shown
 from hime_core.models.packing import PackedLayers
 from hime_core.models.prompts import Prompts
 from hime_core.progress import batches, heartbeat
+
+_BANS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids")  # tokens that the model must never write
 
 
 class _Watcher(StoppingCriteria):
@@ -60,9 +63,10 @@ class VLM:
             depth=len(self.layers),
             width=self.decoder.config.hidden_size,
         )
-        key = f"{checkpoint.fingerprint}/{self.precision}"
-        self.encoder = Encoder(model, processor, self.identity.image_settings, key)
-        self._lock, self._packed = threading.RLock(), PackedLayers(model)
+        self.ignored_generation_settings = _keep_to_plain_decoding(model)
+        self._weights = Weights(model)
+        self.encoder = Encoder(model, processor, self.identity.image_settings, self._weights)
+        self._lock, self._packed = lock_for(model.device), PackedLayers(model)
         self._reply_tokenizer = copy.deepcopy(self.tokenizer)  # its options would else reach another thread's prompt
 
     @property
@@ -73,6 +77,24 @@ class VLM:
     def precision(self) -> str:
         dtype = str(self.model.dtype).removeprefix("torch.")
         return f"{self.quantize}, computing in {dtype}" if self.quantize else dtype
+
+    @property
+    def digest(self) -> str:
+        """Equal for models that give the same answers: by weights, precision, generation settings and processor."""
+        with self._lock:
+            return work_key(
+                weights=self._weights,
+                precision=self.precision,
+                generation=[options(self.model.generation_config), self.ignored_generation_settings],
+                chat_template=self.processor.chat_template,
+                tokenizer=self._tokenizer_digest,
+                processor=options(self.processor),
+                image_settings=self.identity.image_settings,
+            )
+
+    @cached_property
+    def _tokenizer_digest(self) -> str:
+        return tokenizer_digest(self.tokenizer)
 
     @overload
     def caption(  # type: ignore[overload-overlap]  # a path is one photo, though a str is a sequence
@@ -229,6 +251,8 @@ class VLM:
         images = processor.image_processor
         processor.image_processor = images.from_dict(images.to_dict() | self.identity.image_settings)
         processor.save_pretrained(folder)
+        if not (folder / "preprocessor_config.json").exists():  # other runtimes look for it
+            processor.image_processor.save_pretrained(folder)
 
     def rows_that_fit(self, tokens: int, copies: int = 1) -> int:
         """How many sequences to batch, if each holds `copies` times the memory that decoding it takes."""
@@ -250,6 +274,14 @@ class VLM:
         opening = self.processor.apply_chat_template([message], add_generation_prompt=True)
         adds_space = self.tokenizer.tokenize("A")[0].startswith(("▁", "Ġ"))
         return "" if opening[-1].isspace() or adds_space else " "
+
+
+def _keep_to_plain_decoding(model: Any) -> dict[str, Any]:
+    """Drop the checkpoint's penalties and sampling settings, so that greedy means greedy. Returns what was dropped."""
+    settings = options(model.generation_config)
+    kept = {name: value for name, value in settings.items() if name.endswith("_token_id") or name in _BANS}
+    model.generation_config = GenerationConfig(**kept)
+    return {name: value for name, value in settings.items() if name not in kept}
 
 
 def check_decoding(max_new_tokens: int, num_beams: int) -> None:

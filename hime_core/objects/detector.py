@@ -1,5 +1,7 @@
 """Running an object detector on a photo."""
 
+from functools import cached_property
+
 import torch
 from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
@@ -8,9 +10,11 @@ from hime_core import defaults
 from hime_core.data.images import ImageLike, load_image
 from hime_core.errors import HimeError, first_line
 from hime_core.files import PathLike
+from hime_core.keys import work_key
 from hime_core.models.checkpoint import find_checkpoint
-from hime_core.models.hardware import best_device
-from hime_core.objects.detection import PRESENT, Box, Detection
+from hime_core.models.digests import Weights, options
+from hime_core.models.hardware import best_device, lock_for
+from hime_core.objects.detection import ABSENT, PRESENT, Box, Detection
 from hime_core.objects.vocabulary import coco_vocabulary
 from hime_core.progress import announce
 
@@ -23,23 +27,34 @@ class Detector:
     def __init__(self, model: PathLike = defaults.DETECTOR) -> None:
         folder = find_checkpoint(model).folder
         announce(f"Loading {model}")
+        device = best_device()
+        self._lock = lock_for(device)
         try:
             self._model = AutoModelForObjectDetection.from_pretrained(
                 folder, trust_remote_code=False, use_kernels=False
             )
             self._processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, ImportError) as error:
             raise HimeError(f"{model} does not load as an object detector: {first_line(error)}") from error
-        self._model.to(best_device(), memory_format=torch.channels_last)
+        with self._lock:
+            self._model.to(device, memory_format=torch.channels_last)
         self._columns = _category_columns(self._model.config.id2label)
         if not self._columns:
             raise HimeError(f"None of the labels of {model} is one of COCO's categories.")
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for detectors that give the same labels."""
+        with self._lock:
+            weights = Weights(self._model).digest
+        return work_key(weights=weights, processor=options(self._processor), thresholds=[ABSENT, PRESENT])
 
     def detect(self, image: ImageLike) -> Detection:
         """Two looks, the second mirrored and at half the size. Each category takes the better one."""
         picture = load_image(image)
         picture = picture.resize([min(side, _WIDEST * min(picture.size)) for side in picture.size])
-        looks = [self._look(picture, second) for second in (False, True)]
+        with self._lock:
+            looks = [self._look(picture, second) for second in (False, True)]
         best = {name: max(looks, key=lambda look: look.scores[name]) for name in self._columns}
         boxes = [box for look in looks for box in look.boxes if best[box.object] is look]
         return Detection({name: look.scores[name] for name, look in best.items()}, boxes)

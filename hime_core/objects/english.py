@@ -9,6 +9,7 @@ _IRREGULAR = {
 _COMPOUNDED = ("man", "child", "knife")  # policeman, grandchild, pocketknife
 _UNCHANGED = frozenset("aircraft bison broccoli cattle luggage people scissors sheep skis watercraft".split())
 _NO_ARTICLE = frozenset("broccoli cattle luggage scissors skis".split())
+WORD = re.compile(r"\w+(?:[-']\w+)*")
 _SENTENCE = re.compile(r"\S.*?(?:(?<!\d)[.!?]+(?=\s|$)|$)", re.MULTILINE)
 
 
@@ -50,4 +51,4 @@ def sentences(text: str) -> list[str]:
 
 def words(text: str) -> list[str]:
     """Lower-case words without punctuation: the tokens of BLEU, length and repetition."""
-    return re.findall(r"\w+(?:[-']\w+)*", text.lower())
+    return WORD.findall(text.lower())

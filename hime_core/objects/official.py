@@ -33,11 +33,13 @@ class OfficialVocabulary(Vocabulary):
 
     def __init__(self, synonyms: dict[str, list[str]]) -> None:
         super().__init__(synonyms)
-        digest = hashlib.sha256(repr(sorted(self.forms.items())).encode()).hexdigest()
-        self.name = f"official-{digest[:8]}"
         heads = {word for names in self.synonyms.values() for name in names for word in name.split()}
         self._lemmas = Vocabulary(dict.fromkeys(heads | {"track", *_ANIMALS}, ())).forms
         self._lemmas |= _LEMMAS
+
+    @property
+    def name(self) -> str:
+        return f"official-{hashlib.sha256(repr(sorted(self.forms.items())).encode()).hexdigest()[:8]}"
 
     def category(self, label: str) -> str | None:
         ours = coco_vocabulary().category(label)

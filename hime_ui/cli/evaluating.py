@@ -12,7 +12,8 @@ from hime_core import defaults, ranks
 from hime_core.errors import HimeError
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.catalogue import open_benchmark
-from hime_core.evaluation.pope import Sampling
+from hime_core.evaluation.pope_questions import Sampling
+from hime_core.text import printable
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_results
 
@@ -64,7 +65,9 @@ def evaluate(
         from hime_core.evaluation.judge import Judge
         from hime_core.evaluation.llava_bench import LlavaBench
 
-        opened = LlavaBench(data, Judge(judge_url, judge_model, out / "verdicts.jsonl"), images).first(limit)
+        opened = (
+            LlavaBench(data, Judge(judge_url, judge_model, out / "verdicts.jsonl"), images).first(limit).with_photos()
+        )
     else:
         opened = open_benchmark(benchmark, data, images, limit, synonyms=synonyms, prompt=prompt, sampling=sampling)
     vlm, fitted = o.open_model(model, quantize, tiled, profile)
@@ -124,5 +127,5 @@ def _run(
 
     results = hime.evaluate(vlm, profile, benchmark, out, edits, **decoding)
     if ranks.is_first():
-        print(f"Report: {write_run_report(results, out)}", file=sys.stderr)
+        print(printable(f"Report: {write_run_report(results, out)}"), file=sys.stderr)
     print_results(results, as_json)

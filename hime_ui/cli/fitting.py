@@ -2,17 +2,21 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 import hime_core as hime
 from hime_core import defaults, ranks
 from hime_core.errors import HimeError
+from hime_core.files import same_file
 from hime_core.objects.official import read_vocabulary
 from hime_ui.cli import options as o
-from hime_ui.cli.printing import print_json
+from hime_ui.cli.printing import print_json, say
 from hime_ui.wording import left_out, outcome
+
+if TYPE_CHECKING:
+    from hime_core import Profile
 
 
 def fit(
@@ -30,12 +34,14 @@ def fit(
     grounded: Annotated[bool, Option(help="Also fit grounded, which takes most of the time.")] = True,
     synonyms: Annotated[Path | None, Option(help="Fit grounded against this CHAIR synonyms file's words too.")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
+    replace: o.Replace = False,
     as_json: o.Json = False,
 ) -> None:
     """Fit a profile: HIS, and every method's directions."""
     vocabulary = read_vocabulary(synonyms)
-    samples = o.read_samples(data, images, limit)
-    _check_profile_path(out)
+    samples = hime.read_dataset(data, images, vocabulary=vocabulary, limit=limit)
+    if _profile_at(out) and not replace:
+        raise _would_replace(out)
     from hime_core.calibration import with_labels
 
     vlm = hime.load(model, quantize=quantize, tiled=tiled)
@@ -57,7 +63,7 @@ def fit(
         about = {"profile": str(out), "photos": photos, "unreadable": unreadable}
         print_json(about | {"methods": profile.methods, "his": profile.his.tolist()})
     else:
-        print(f"Wrote {out}: {', '.join(profile.methods)}, from {photos} photos.{left_out(unreadable)}")
+        say(f"Wrote {out}: {', '.join(profile.methods)}, from {photos} photos.{left_out(unreadable)}")
         print("`hime tune` chooses the settings.")
 
 
@@ -76,18 +82,26 @@ def tune(
     screen_photos: Annotated[int, Option(min=1, help="Photos on which every candidate is screened.")] = 64,
     finalists: Annotated[int, Option(min=1, help="Candidates that then caption all the tuning photos.")] = 3,
     work: Annotated[Path | None, Option(help="Where finished steps are kept; by default OUT.work.")] = None,
+    replace: o.Replace = False,
     as_json: o.Json = False,
 ) -> None:
     """From photos to a finished profile: split, fit, and search for the best setting. Run it again to resume."""
     vocabulary = read_vocabulary(synonyms)
-    samples = o.read_samples(data, images, limit)
+    samples = hime.read_dataset(data, images, vocabulary=vocabulary, limit=limit)
     out = out or Path(f"{Path(model).name}.safetensors")
-    _check_profile_path(out)
+    work = work or out.with_name(f"{out.name}.work")
+    kept = _profile_at(out)
+    if replace or (profile and same_file(out, profile)):
+        kept = None
     start = hime.Profile.load(profile) if profile else None
+    vlm = hime.load(model, quantize=quantize, tiled=tiled)
+    # Only a repeat of the command that wrote a profile may name it again. Whether this is one is certain at the end.
+    if kept and not (work.is_dir() and kept.model.fingerprint == vlm.identity.fingerprint):
+        raise _would_replace(out)
     tuned = hime.calibrate(
-        hime.load(model, quantize=quantize, tiled=tiled),
+        vlm,
         samples,
-        work or out.with_name(f"{out.name}.work"),
+        work,
         method,
         profile=start,
         detector=partial(hime.Detector, detector),
@@ -95,12 +109,14 @@ def tune(
         screen_photos=screen_photos,
         finalists=finalists,
     )
+    if kept and (kept.digest, kept.provenance) != (tuned.digest, tuned.provenance):
+        raise _would_replace(out, " The new one is finished, and will not be worked out again.")
     ranks.on_first(partial(tuned.save, out))
     best = tuned.provenance.tuned[method or tuned.methods[0]]
     if as_json:
         print_json({"profile": str(out), **best.model_dump()})
     else:
-        print(f"Wrote {out}.\n{outcome(best)}{left_out(tuned.provenance.unreadable)}")
+        say(f"Wrote {out}.\n{outcome(best)}{left_out(tuned.provenance.unreadable)}")
 
 
 def label(
@@ -110,7 +126,7 @@ def label(
     detector: o.DetectorName = defaults.DETECTOR,
 ) -> None:
     """Write a dataset in which the detector has labelled every photo that had no labels."""
-    samples = o.read_samples(data, images, None)
+    samples = hime.read_dataset(data, images)
     if out.exists():
         raise HimeError(f"{out} exists; name a new file.")
     from hime_core.calibration import with_labels, write_dataset
@@ -119,16 +135,17 @@ def label(
     checked = survey(sample.image for sample in samples)
     samples = with_labels(checked.keep(samples), partial(hime.Detector, detector))
     ranks.on_first(partial(write_dataset, samples, out))
-    print(f"Wrote {out}: {len(samples)} photos.{left_out(checked.problems)}")
+    say(f"Wrote {out}: {len(samples)} photos.{left_out(checked.problems)}")
 
 
-def _check_profile_path(out: Path) -> None:
-    """Fail before the slow part. A profile may replace a profile, and nothing else."""
-    from hime_core.editing.profile import read_provenance
-
+def _profile_at(out: Path) -> "Profile | None":
+    """What writing to `out` would replace. This fails before the slow part if that is anything but a profile."""
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
-        if out.exists():
-            read_provenance(out)
+        return hime.Profile.load(out) if out.exists() else None
     except HimeError:
         raise HimeError(f"{out} exists and is not a profile; name another file.") from None
+
+
+def _would_replace(out: Path, more: str = "") -> HimeError:
+    return HimeError(f"{out} holds another profile; name another file with --out, or add --replace.{more}")

@@ -11,8 +11,7 @@ from hime_core.errors import HimeError
 from hime_core.models.known import preset
 
 if TYPE_CHECKING:
-    from hime_core import VLM, Edit, Profile, Sample
-    from hime_core.objects.vocabulary import Vocabulary
+    from hime_core import VLM, Edit, Profile
 
 Data = Annotated[Path, Argument(help="A dataset (JSON Lines, COCO or LURE), or a folder of photos.")]
 Images = Annotated[Path | None, Option(help="The photos' folder, if the dataset's paths do not lead there.")]
@@ -39,6 +38,7 @@ Beams = Annotated[
     int | None, Option("--beams", "--num-beams", help="By default 1, greedy; with --paper, the paper's for the model.")
 ]
 Synonyms = Annotated[Path | None, Option(help="Count with this CHAIR synonyms file and the official rules.")]
+Replace = Annotated[bool, Option("--replace", help="Overwrite the profile at --out.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 EDIT_OPTIONS = (*Setting.model_fields, "paper")
@@ -77,9 +77,3 @@ def parse_edit(profile: "Profile", text: str) -> "Edit":
         else:
             raise HimeError(f'--edit does not understand {word!r}; write an edit as "hime k=5 layers=20:32".')
     return profile.edit(**options)
-
-
-def read_samples(
-    data: Path, images: Path | None, limit: int | None, vocabulary: "Vocabulary | None" = None
-) -> list["Sample"]:
-    return hime.read_dataset(data, images, vocabulary=vocabulary)[:limit]

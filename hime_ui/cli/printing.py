@@ -10,9 +10,19 @@ from rich.text import Text
 from hime_core.evaluation.mme import GROUPS
 from hime_core.evaluation.results import Arm, Results
 from hime_core.objects.verdicts import Caption
+from hime_core.text import printable
 from hime_ui.wording import SIGNS, interval, number
 
 _STYLES = {"present": "green", "hallucinated": "bold red", "unsure": "yellow"}
+
+
+def say(text: str) -> None:
+    """Print a line that may hold a file's name or a model's words."""
+    print(printable(text))
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
 
 
 def print_json(document: Any) -> None:
@@ -22,7 +32,7 @@ def print_json(document: Any) -> None:
 def print_caption(title: str, caption: Caption) -> None:
     line = Text.assemble((f"{title}: ", "bold"))
     for text, mention in caption.pieces():
-        line.append(text + SIGNS[mention.verdict] if mention else text, _STYLES[mention.verdict] if mention else None)
+        line.append(_text(text + SIGNS[mention.verdict], _STYLES[mention.verdict]) if mention else _text(text))
     Console().print(line)
 
 
@@ -30,13 +40,14 @@ def print_results(results: Results, as_json: bool) -> None:
     if as_json:
         arms = [_arm_document(results, arm) for arm in results.arms]
         about = {"benchmark": results.benchmark, "photos": results.photos}
-        print_json(about | (arms[0] if len(arms) == 1 else {"arms": arms}))
+        warnings = [f"{arm.name}: {warning}" for arm in results.arms for warning in arm.warnings]
+        print_json(about | (arms[0] if len(arms) == 1 else {"warnings": warnings, "arms": arms}))
         return
     console, first = Console(), results.arms[0]
     for arm in results.arms[1:] or [first]:
-        console.print(Text(f"\n{arm.name}: {arm.verdict}" if arm.verdict else arm.name, "bold"))
+        console.print(_text(f"\n{arm.name}: {arm.verdict}" if arm.verdict else arm.name, "bold"))
         compared = [first.name, "this", "change [95% interval]", "verdict"] if arm is not first else ["score"]
-        table = Table(f"{results.photos} photos", *(Column(Text(title)) for title in compared), box=None)
+        table = Table(f"{results.photos} photos", *(Column(_text(title)) for title in compared), box=None)
         for name, metric in results.metrics.items():
             row = [metric.title, number(first.scores.get(name))]
             if arm is not first:
@@ -45,11 +56,19 @@ def print_results(results: Results, as_json: bool) -> None:
                     number(arm.scores.get(name)),
                     *([interval(difference), difference.verdict] if difference else []),
                 ]
-            table.add_row(*map(Text, row))
+            table.add_row(*map(_text, row))
         console.print(table)
     for arm in results.arms:
+        if arm.splits:
+            table = Table(
+                Column(_text(f"{arm.name}, by split")), *(m.title for m in results.metrics.values()), box=None
+            )
+            for split, scores in [*arm.splits.items(), ("mean", arm.scores)]:
+                table.add_row(_text(split), *(number(scores.get(name)) for name in results.metrics))
+            console.print("", table)
+    for arm in results.arms:
         for warning in arm.warnings:
-            console.print(Text(f"Warning, {arm.name}: {warning}", "yellow"))
+            console.print(_text(f"Warning, {arm.name}: {warning}", "yellow"))
 
 
 def _arm_document(results: Results, arm: Arm) -> dict[str, Any]:
@@ -57,4 +76,5 @@ def _arm_document(results: Results, arm: Arm) -> dict[str, Any]:
     if results.benchmark == "mme":
         scores = {name: scores.pop(name) for name in GROUPS} | {"tasks": scores}
     shown = {"name", "warnings"} | ({"verdict", "differences"} if arm.differences else set())
+    shown |= {"splits"} if arm.splits else set()
     return scores | arm.model_dump(include=shown)

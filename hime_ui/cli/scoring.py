@@ -5,8 +5,12 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from hime_core.evaluation.answers import score_chair, score_mme, score_pope
-from hime_core.files import write_text
+from hime_core.errors import HimeError
+from hime_core.evaluation.answers.chair import score_chair
+from hime_core.evaluation.answers.mme import score_mme
+from hime_core.evaluation.answers.pope import score_pope
+from hime_core.evaluation.layouts import parse_choices
+from hime_core.files import require_not_an_input, write_text
 from hime_core.objects.official import read_vocabulary
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_results
@@ -14,19 +18,34 @@ from hime_ui.cli.printing import print_results
 
 def score(
     benchmark: Annotated[Literal["chair", "pope", "mme"], Argument()],
-    answers: Annotated[list[Path], Argument(help="Answer files, or folders for mme. The first is the baseline.")],
-    truth: Annotated[Path | None, Option(help="Labels for chair; the question file for pope.")] = None,
+    answers: Annotated[list[Path], Argument(help="Answer files, run folders, or MME's. The first is the baseline.")],
+    truth: Annotated[
+        list[Path] | None,
+        Option(help="Labels for chair, MME's folder for mme, or a question file for pope; repeat it for each split."),
+    ] = None,
+    field: Annotated[
+        list[str] | None, Option(help="The field with the reply, or ROLE=NAME such as photo=image_path; repeatable.")
+    ] = None,
     synonyms: o.Synonyms = None,
     report: Annotated[Path | None, Option(help="Also write this HTML report.")] = None,
     as_json: o.Json = False,
 ) -> None:
     """Score answers that were made elsewhere, and compare them."""
-    if benchmark == "chair":
-        results = score_chair(answers, truth, read_vocabulary(synonyms))
-    else:
-        results = score_pope(answers, truth) if benchmark == "pope" else score_mme(answers)
+    truth, choices = truth or [], parse_choices(field or ())
+    if len(truth) > 1 and benchmark != "pope":
+        raise HimeError(f"{benchmark} takes one --truth.")
     if report:
-        from hime_ui.report import render_report
+        from hime_ui.report import is_report, render_report
 
+        require_not_an_input(report, [*answers, *truth, synonyms])
+        if report.exists() and not is_report(report):
+            raise HimeError(f"{report} exists and is not one of our reports; name another file.")
+    if benchmark == "pope":
+        results = score_pope(answers, truth, choices)
+    elif benchmark == "chair":
+        results = score_chair(answers, truth[0] if truth else None, read_vocabulary(synonyms), choices)
+    else:
+        results = score_mme(answers, truth[0] if truth else None, choices)
+    if report:
         write_text(report, render_report(results, {}))
     print_results(results, as_json)

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from hime_core import defaults
 from hime_ui.cli import options as o
+from hime_ui.cli.printing import say
 
 
 def app(
@@ -40,7 +41,7 @@ def deploy(
 
     if dry_run:
         stage(dry_run, profile or ())
-        print(f"Staged {space} in {dry_run}; nothing was uploaded.")
+        say(f"Staged {space} in {dry_run}; nothing was uploaded.")
         return
     with tempfile.TemporaryDirectory() as scratch:
         stage(Path(scratch) / "space", profile or ())

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import hime_core as hime
 from hime_core import defaults
 from hime_ui.cli import options as o
-from hime_ui.cli.printing import print_caption, print_json
+from hime_ui.cli.printing import print_caption, print_json, say
 
 
 def compare(
@@ -65,7 +65,7 @@ def compare(
         return
     print(f"Edit: {edit.setting.label}\n✓ present, ✗ hallucinated, ? unsure. Only COCO's 80 categories are checked.")
     for image, pair in zip(images, comparisons, strict=True):
-        print(f"\n{image}")
+        say(f"\n{image}")
         print_caption("Original", pair.original)
         print_caption("Edited", pair.edited)
 
@@ -96,4 +96,4 @@ def export(
     if as_json:
         print_json({"out": str(out), "format": format, "setting": edit.setting.model_dump()})
     else:
-        print(f"Wrote {out}: {edit.setting.label}")
+        say(f"Wrote {out}: {edit.setting.label}")

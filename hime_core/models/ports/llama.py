@@ -123,6 +123,9 @@ class Processor:
         pixels = self.image_processor(images[0], return_tensors="pt")
         return BatchFeature({"input_ids": ids, "attention_mask": torch.ones_like(ids), **pixels})
 
+    def to_json_string(self) -> str:
+        return self.image_processor.to_json_string()
+
     def save_pretrained(self, folder: Path) -> None:
         """The released files as they are, which is how the upstream code wants them."""
         for pattern in ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "preprocessor_config.json"):
