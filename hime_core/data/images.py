@@ -17,6 +17,7 @@ from hime_core.files import PathLike
 
 pillow_heif.register_heif_opener()
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
+Image.core.set_block_size(2**26)  # malloc returns blocks this large to the system, and would keep smaller ones
 
 ImageLike = Image.Image | PathLike
 
