@@ -9,7 +9,7 @@ from pathlib import Path
 
 import typer
 
-from hime_core import defaults
+from hime_core.common import defaults
 
 SIZES = [16, 160]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import typer
 
-from hime_core.files import ASSETS
+from hime_core.common.files import ASSETS
 from tests.browser import chromium, running_app, upload, visit
 
 _PHOTO = ASSETS / "examples" / "photographer.jpg"

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from hime_core import VLM, Edit, Sample
-from hime_core.comparison import Decoding
+from hime_core.workflows.compare import Decoding
 
 
 class PlainRoute:

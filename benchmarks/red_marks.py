@@ -7,14 +7,14 @@ import typer
 from scipy.stats import binomtest
 
 import hime_core as hime
-from hime_core import defaults
-from hime_core.data.records import read_records
+from hime_core.common import defaults
+from hime_core.common.progress import Bar
+from hime_core.common.records import read_records
 from hime_core.evaluation.manifest import Manifest
 from hime_core.evaluation.results import ORIGINAL
 from hime_core.evaluation.runner import read_answers
-from hime_core.objects.opinions import double_checked
+from hime_core.judging.opinions import with_second_opinions
 from hime_core.objects.vocabulary import coco_vocabulary
-from hime_core.progress import Bar
 
 
 def share(name: str, hits: int, total: int) -> None:
@@ -34,7 +34,7 @@ def main(data: Path, run: Path, detector: str = defaults.DETECTOR) -> None:
     marks: Counter[tuple[str, bool]] = Counter()
     for sample in Bar(samples, desc="Detecting"):
         if named := {mention.object for mention in coco_vocabulary().find(captions[sample.image_id])}:
-            found = double_checked(finder.detect(sample.image), vlm, sample.image, [captions[sample.image_id]])
+            found = with_second_opinions(finder.detect(sample.image), vlm, sample.image, [captions[sample.image_id]])
             marks.update((found.verdict(name), name in (sample.objects or ())) for name in named)
     absent = sum(count for (_, there), count in marks.items() if not there)
     print(f"{len(samples)} photos\n\n| measure | count | share [95% interval] |\n|---|---|---|")

@@ -15,14 +15,14 @@ import typer
 
 import hime_core as hime
 from benchmarks.plain_route import PlainRoute
-from hime_core import defaults
-from hime_core.comparison import CaptionMemo, Decoding, write_captions
+from hime_core.analysis.capture import capture
+from hime_core.common import defaults
 from hime_core.data.pairs import PairBuilder
-from hime_core.editing.capture import capture
-from hime_core.editing.fitting import encode_all
+from hime_core.engine.forcing import caption_tokens, prefill
 from hime_core.evaluation.runner import read_answers
-from hime_core.models.forcing import caption_tokens, prefill
 from hime_core.objects.vocabulary import coco_vocabulary
+from hime_core.workflows.compare import CaptionMemo, Decoding, write_captions
+from hime_core.workflows.fit import encode_all
 
 JOBS = ["fit", "compare", "evaluate"]
 

@@ -5,25 +5,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hime_core.calibration import calibrate as calibrate
-    from hime_core.comparison import compare as compare
+    from hime_core.analysis.inspection import direction_words as direction_words
+    from hime_core.analysis.inspection import pair_scores as pair_scores
+    from hime_core.common.errors import HimeError as HimeError
     from hime_core.data.datasets import Sample as Sample
     from hime_core.data.datasets import read_dataset as read_dataset
     from hime_core.data.images import load_image as load_image
     from hime_core.editing.edit import Edit as Edit
-    from hime_core.editing.export import export as export
-    from hime_core.editing.fitting import fit as fit
-    from hime_core.editing.inspection import direction_words as direction_words
-    from hime_core.editing.inspection import pair_scores as pair_scores
-    from hime_core.editing.profile import Profile as Profile
-    from hime_core.editing.profile import shipped_profile as shipped_profile
-    from hime_core.errors import HimeError as HimeError
+    from hime_core.engine.vlm import VLM as VLM
     from hime_core.evaluation.chair import Chair as Chair
     from hime_core.evaluation.runner import evaluate as evaluate
-    from hime_core.evaluation.tuning import tune as tune
+    from hime_core.judging.detector import Detector as Detector
     from hime_core.models.loading import load as load
-    from hime_core.models.vlm import VLM as VLM
-    from hime_core.objects.detector import Detector as Detector
+    from hime_core.profile import Profile as Profile
+    from hime_core.profile import shipped_profile as shipped_profile
+    from hime_core.workflows.calibrate import calibrate as calibrate
+    from hime_core.workflows.compare import compare as compare
+    from hime_core.workflows.export import export as export
+    from hime_core.workflows.fit import fit as fit
+    from hime_core.workflows.tune import tune as tune
 
 # Huge pages for large tensors: a batch's logits are new memory at every token, and small pages are slow to map.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -31,24 +31,24 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 # Names resolve on first use, so that scoring and `hime --help` never wait for torch.
 _HOMES = {
     "Chair": "evaluation.chair",
-    "Detector": "objects.detector",
+    "Detector": "judging.detector",
     "Edit": "editing.edit",
-    "HimeError": "errors",
-    "Profile": "editing.profile",
+    "HimeError": "common.errors",
+    "Profile": "profile",
     "Sample": "data.datasets",
-    "VLM": "models.vlm",
-    "calibrate": "calibration",
-    "compare": "comparison",
-    "direction_words": "editing.inspection",
+    "VLM": "engine.vlm",
+    "calibrate": "workflows.calibrate",
+    "compare": "workflows.compare",
+    "direction_words": "analysis.inspection",
     "evaluate": "evaluation.runner",
-    "export": "editing.export",
-    "fit": "editing.fitting",
+    "export": "workflows.export",
+    "fit": "workflows.fit",
     "load": "models.loading",
     "load_image": "data.images",
-    "pair_scores": "editing.inspection",
+    "pair_scores": "analysis.inspection",
     "read_dataset": "data.datasets",
-    "shipped_profile": "editing.profile",
-    "tune": "evaluation.tuning",
+    "shipped_profile": "profile",
+    "tune": "workflows.tune",
 }
 __all__ = list(_HOMES)
 

@@ -8,9 +8,9 @@ from huggingface_hub import HfApi, SpaceHardware
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import httpx
 
-from hime_core.editing.profile import Profile
-from hime_core.errors import HimeError, first_line
-from hime_core.files import require_vacant, staged
+from hime_core.common.errors import HimeError, first_line
+from hime_core.common.files import require_vacant, staged
+from hime_core.profile import Profile
 
 _CHECKOUT = Path(__file__).parent.parent
 _FILES = {"Space.md": "README.md", "app.py": "app.py", "requirements.txt": "requirements.txt", "LICENSE": "LICENSE"}

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import plotly.graph_objects as go
 
-from hime_core.editing.his import BINS, PairScores, complement
-from hime_core.editing.profile import Profile
+from hime_core.analysis.his import BINS, PairScores, complement
 from hime_core.editing.settings import Setting
+from hime_core.profile import Profile
 from hime_ui.chart_style import BLUE, GREEN, GREY, ORANGE, RED, chart
 
 _SCIENTIFIC = {"exponentformat": "power", "rangemode": "tozero"}

@@ -7,9 +7,9 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from hime_core.common.files import write_text
 from hime_core.evaluation.manifest import run_photos
 from hime_core.evaluation.results import Results
-from hime_core.files import write_text
 from hime_ui import result_charts as charts
 from hime_ui.markup import environment, thumbnail
 

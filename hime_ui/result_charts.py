@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from hime_core.editing.settings import Setting
 from hime_core.evaluation.mme import TASKS
-from hime_core.evaluation.results import Arm, Results
+from hime_core.evaluation.results import ArmScores, Results
 from hime_ui.chart_style import GREY, ORANGE, RED, chart
 
 _SYMBOLS = ["star", "circle", "square", "diamond", "triangle-up", "x"]
@@ -16,7 +16,7 @@ _CATEGORIES = 10
 def tradeoff_chart(results: Results) -> go.Figure | None:
     if results.benchmark != "chair":
         return None
-    groups: dict[str, list[Arm]] = {}
+    groups: dict[str, list[ArmScores]] = {}
     for arm in results.arms:
         groups.setdefault(arm.setting.method if arm.setting else arm.name, []).append(arm)
     points = [
@@ -36,7 +36,7 @@ def tradeoff_chart(results: Results) -> go.Figure | None:
 
 def grid_chart(results: Results) -> go.Figure | None:
     """The largest group of settings that differ only in k and layers."""
-    groups: dict[Setting, dict[tuple[int, tuple[int, int]], Arm]] = {}
+    groups: dict[Setting, dict[tuple[int, tuple[int, int]], ArmScores]] = {}
     for arm in results.arms:
         if arm.setting:
             groups.setdefault(arm.setting.but(k=1, layers=(0, 1)), {})[arm.setting.k, arm.setting.layers] = arm
@@ -71,7 +71,7 @@ def mme_chart(results: Results) -> go.Figure | None:
     return chart(bars, "MME by task", "", "Score out of 200", 400, showlegend=True)
 
 
-def invented_chart(results: Results, arm: Arm) -> go.Figure | None:
+def invented_chart(results: Results, arm: ArmScores) -> go.Figure | None:
     first = results.arms[0]
     sides = [(first, GREY)] if arm is first else [(first, GREY), (arm, RED)]
     names = sorted(first.invented | arm.invented, key=lambda n: -max(side.invented.get(n, 0) for side, _ in sides))
@@ -87,7 +87,7 @@ def invented_chart(results: Results, arm: Arm) -> go.Figure | None:
     return chart(bars, "Most often invented", "", "Photos") if names else None
 
 
-def lost_chart(arm: Arm) -> go.Figure | None:
+def lost_chart(arm: ArmScores) -> go.Figure | None:
     names = list(arm.lost)[:_CATEGORIES]
     bars = go.Bar(x=[escape(name) for name in names], y=[arm.lost[name] for name in names], marker_color=ORANGE)
     return chart([bars], "True objects most often lost", "", "Photos") if names else None

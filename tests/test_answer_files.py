@@ -222,7 +222,7 @@ def test_lures_other_pair_file(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_damaged_or_oversized_file_ends_in_one_line(score, monkeypatch, name, data, cause):
-    monkeypatch.setattr("hime_core.data.records.MAX_FILE_MB", 1)
+    monkeypatch.setattr("hime_core.common.records.MAX_FILE_MB", 1)
     Path(name).write_bytes(data)
     assert cause in score(f"chair {name} --truth truth.jsonl", fails=True)
 

@@ -8,8 +8,8 @@ from browser import caption, choose, letters_of, open_tab, running_app, settled,
 from playwright.sync_api import expect
 
 import hime_core as hime
+from hime_core.common.files import ASSETS
 from hime_core.evaluation.results import shipped_results
-from hime_core.files import ASSETS
 from hime_core.objects.vocabulary import coco_vocabulary
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hime_core as hime
-from hime_core.models import attention
-from hime_core.models.forcing import caption_tokens, prefill
+from hime_core.engine.fast import attention
+from hime_core.engine.forcing import caption_tokens, prefill
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -11,7 +11,8 @@ pytest.importorskip("triton")
 
 
 def compare_with_torch():
-    from hime_core.editing import attention_kernel, attention_maps
+    from hime_core.engine import attention_maps
+    from hime_core.engine.fast import attention_kernel
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
@@ -45,7 +46,7 @@ def test_the_kernels_compile_for_an_h100(name, pointers, tmp_path, monkeypatch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from hime_core.editing import attention_kernel
+    from hime_core.engine.fast import attention_kernel
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernel = getattr(attention_kernel, name)

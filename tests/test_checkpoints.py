@@ -13,10 +13,11 @@ from conftest import write_dataset, write_lines
 from packaging.requirements import Requirement
 
 import hime_core as hime
-from hime_core.editing import attention_maps, grounded
+from hime_core.engine import attention_maps
+from hime_core.engine.logits import logits_and_slopes
+from hime_core.methods.grounded import statistics as grounded
 from hime_core.models import loading
 from hime_core.models.hardware import lock_for
-from hime_core.models.logits import logits_and_slopes
 
 
 def test_a_trainers_checkpoint_folder_is_the_same_model(vlm, tiny_folder, tmp_path):

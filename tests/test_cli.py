@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import hime_core as hime
-from hime_core.files import ASSETS
+from hime_core.common.files import ASSETS
 
 ROOT = Path(__file__).parent.parent
 

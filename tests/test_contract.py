@@ -11,11 +11,11 @@ from tiny_models import FAMILIES, WIDTH, save_tiny_model
 from tiny_ports import PORTS, save_tiny_port
 
 import hime_core as hime
-from hime_core.editing.capture import capture
+from hime_core.analysis.capture import capture
 from hime_core.editing.settings import METHODS
+from hime_core.engine.forcing import caption_tokens, prefill
 from hime_core.evaluation.runner import read_answers
 from hime_core.models.checkpoint import find_checkpoint
-from hime_core.models.forcing import caption_tokens, prefill
 
 TOKENS = 8
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # a GPU brings in the Triton kernel and the CUDA graphs
@@ -169,7 +169,7 @@ def test_prompts_read_in_chunks_and_once_for_all_edits_change_no_answer(family, 
     queries = [vlm.encode(s.image, prompt + " now" * n) for prompt in prompts for n, s in enumerate(samples[:3])]
     edits = [None, *(family.profile.edit("random", k=8, layers=(first, 3), weighting="uniform") for first in (2, 1))]
     alone = [[vlm.generate([query] * 2, [edit] * 2, TOKENS, beams)[0] for query in queries] for edit in edits]
-    monkeypatch.setattr("hime_core.models.prompts._CPU_TOKENS", 2 * len(queries[-1]))
+    monkeypatch.setattr("hime_core.engine.fast.prompts._CPU_TOKENS", 2 * len(queries[-1]))
     assert list(vlm.answer_under_each(queries, edits, TOKENS, beams)) == alone
 
 

@@ -1,15 +1,15 @@
 import pytest
 
 import hime_core as hime
-from hime_core.files import ASSETS
-from hime_core.objects.detection import Detection
-from hime_core.objects.detector import _category_columns
+from hime_core.common.files import ASSETS
+from hime_core.judging.detection import Detection
+from hime_core.judging.detector import _category_columns
 
 
 def test_verdicts_follow_the_evidence():
     found = Detection({"dog": 0.99, "cat": 0.4, "kite": 0.0, "car": 0.0}, [])
     assert found.disputed(["A dog and a cat in a car.", "A kite."]) == ["car", "kite"]
-    found = found.hearing({"kite": 0.9, "car": 0.999})
+    found = found.with_opinions({"kite": 0.9, "car": 0.999})
     verdicts = [found.verdict(name) for name in ("dog", "cat", "kite", "car", "a category it lacks")]
     assert verdicts == ["present", "unsure", "hallucinated", "unsure", "unsure"]
     assert found.disputed(["A kite."]) == []

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 import hime_core as hime
-from hime_core.editing import export
-from hime_core.files import ASSETS
-from hime_core.models.forcing import caption_tokens, prefill
+from hime_core.common.files import ASSETS
+from hime_core.engine.forcing import caption_tokens, prefill
+from hime_core.workflows import export
 
 
 def test_an_export_never_overwrites(cli, tiny, tmp_path):
@@ -35,9 +35,7 @@ def test_a_quantised_model_fits_takes_edits_and_exports_from_the_full_weights(
     small = hime.load(tiny_folder, quantize=quantize)
     assert not small.layers[0].mlp.down_proj.weight.is_floating_point()
     # Random weights write quite different captions after any rounding, so both models read the same ones.
-    monkeypatch.setattr(
-        "hime_core.editing.fitting._own_captions", lambda _, photos, *rest: [s.truthful for s in photos]
-    )
+    monkeypatch.setattr("hime_core.workflows.fit._own_captions", lambda _, photos, *rest: [s.truthful for s in photos])
     fitted, full = (hime.fit(model, samples[:2]) for model in (small, vlm))
     first_values = [each.subspaces["grounded"].values[0, 0] for each in (fitted, full)]
     assert 0.5 < first_values[0] / first_values[1] < 2  # gradients reach the first layer through the quantised ones

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import hime_core as hime
-from hime_core.editing import grounded
 from hime_core.editing.edit import Factors, applied
-from hime_core.editing.object_mass import NEAR_MISS, PERSON_WEIGHT, WINDOW, ObjectTokens
-from hime_core.editing.profile import GROUNDED_STEP
-from hime_core.models.forcing import caption_tokens, prefill
+from hime_core.engine.forcing import caption_tokens, prefill
+from hime_core.methods.grounded import statistics as grounded
+from hime_core.methods.grounded.object_mass import NEAR_MISS, PERSON_WEIGHT, WINDOW, ObjectTokens
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.profile import GROUNDED_STEP
 
 
 def test_mass_is_sorted_into_absent_present_and_vague(vlm, samples):
@@ -61,7 +61,7 @@ def test_a_token_of_a_letter_or_two_stands_for_no_object(vlm):
 def test_a_crowd_of_like_photos_counts_for_less(samples):
     labels = [{"sink"}] * 10 + [{"sink", "kite"}] * 10 + [{"car", "person"}] + [{"person"}] * 79
     weights = grounded.photo_weights([replace(samples[0], objects=frozenset(names)) for names in labels])
-    crowded = grounded.CROWD / ((10 + 10 / 2) / 100)
+    crowded = grounded.SIMILARITY_LIMIT / ((10 + 10 / 2) / 100)
     assert [weights[index] for index in (0, 10, 20, 99)] == pytest.approx([crowded, crowded, 1, 1])
 
 
@@ -84,7 +84,7 @@ def test_a_small_step_lowers_the_objective_by_the_predicted_amount(vlm, profile,
         with applied(vlm.layers, [replace(edit, factors=factors)]):
             probs = vlm.model.get_output_embeddings()(prefix.follow(ids, mask)).softmax(-1)[:, :, tokens.watched]
         h, t = (math.log(counts @ torch.tensor(weights)) for counts in tokens.objects(probs, ids, mask, samples))
-        return h - this.price * t + grounded.VAGUE * math.log(tokens.vague(probs, mask))
+        return h - this.recall_weight * t + grounded.VAGUE_WEIGHT * math.log(tokens.vague(probs, mask))
 
     drop = 0
     for this, edit in zip(grounded.ROUNDS, earlier, strict=False):

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from hime_core import HimeError, load_image
-from hime_core.data.images import list_images, look_alike, sketch
-from hime_core.files import ASSETS
+from hime_core.common.files import ASSETS
+from hime_core.data.images import list_images, look_alike, perceptual_hash
 
 
 @pytest.fixture
@@ -90,8 +90,8 @@ def test_a_folders_stray_files_are_passed_over(tmp_path):
 
 def test_a_resized_copy_is_recognised(picture, tmp_path):
     picture.resize((50, 50)).save(tmp_path / "small.jpg")
-    assert look_alike(sketch(tmp_path / "small.jpg"), sketch(ASSETS / "examples" / "coffee.jpg"))
-    assert not look_alike(sketch(tmp_path / "small.jpg"), sketch(ASSETS / "examples" / "cat.jpg"))
+    assert look_alike(perceptual_hash(tmp_path / "small.jpg"), perceptual_hash(ASSETS / "examples" / "coffee.jpg"))
+    assert not look_alike(perceptual_hash(tmp_path / "small.jpg"), perceptual_hash(ASSETS / "examples" / "cat.jpg"))
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P", "CMYK", "I;16"])

@@ -87,7 +87,7 @@ def test_a_process_killed_while_writing_leaves_the_old_file_whole(tmp_path):
     (tmp_path / "profile").write_text("whole")
     script = """
 import os, sys
-from hime_core.files import staged
+from hime_core.common.files import staged
 with staged(sys.argv[1]) as draft:
     draft.write_text("half")
     os._exit(9)

@@ -10,7 +10,7 @@ import pytest
 from conftest import write_lines
 
 import hime_core as hime
-from hime_core.files import staged
+from hime_core.common.files import staged
 
 
 def test_a_report_replaces_only_a_report(cli, tmp_path):
@@ -28,7 +28,7 @@ def test_a_report_replaces_only_a_report(cli, tmp_path):
 def test_a_profile_is_replaced_only_when_that_is_asked_for(
     cli, tiny_folder, profile_file, calibration_file, held_out_file, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("hime_core.evaluation.tuning._axes", lambda *arguments: [[]])  # one candidate is enough
+    monkeypatch.setattr("hime_core.workflows.tune._axes", lambda *arguments: [[]])  # one candidate is enough
     mine = shutil.copy(profile_file, tmp_path / "mine")
     to_mine = ["--model", tiny_folder, "--out", mine]
     for command in ("fit", "tune"):
@@ -45,7 +45,7 @@ def test_a_profile_is_replaced_only_when_that_is_asked_for(
 def test_the_next_export_clears_up_after_a_killed_one_and_not_after_a_running_one(vlm, profile, tmp_path):
     script = """
 import os, sys
-from hime_core.files import staged
+from hime_core.common.files import staged
 with staged(sys.argv[1]) as draft:
     draft.mkdir()
     (draft / "model.safetensors").write_text("half")

@@ -14,15 +14,15 @@ from scipy.stats import entropy
 from tiny_models import save_tiny_model
 
 import hime_core as hime
-from hime_core.comparison import CaptionMemo, Decoding, write_captions
-from hime_core.editing import his
-from hime_core.editing.inspection import direction_words, pair_scores
-from hime_core.editing.profile import shipped_profiles
+from hime_core.analysis import his
+from hime_core.analysis.inspection import direction_words, pair_scores
+from hime_core.common.progress import listening
 from hime_core.editing.settings import METHODS
-from hime_core.models import features
-from hime_core.models.drafting import drafted_greedy
-from hime_core.models.kv import reserved_cache
-from hime_core.progress import listening
+from hime_core.engine import features
+from hime_core.engine.fast.drafting import drafted_greedy
+from hime_core.engine.fast.kv import reserved_cache
+from hime_core.profile import shipped_profiles
+from hime_core.workflows.compare import CaptionMemo, Decoding, write_captions
 
 
 def test_a_saved_profile_gives_the_same_edits(profile, profile_file, samples):

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import hime_core as hime
-from hime_core import calibration
+from hime_core.common.keys import work_key
 from hime_core.evaluation.runner import read_answers
-from hime_core.evaluation.screening import Screen
-from hime_core.keys import work_key
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.workflows import calibrate as calibration
+from hime_core.workflows.screening import Screen
 
 values = st.recursive(st.integers() | st.text(max_size=3) | st.none(), lambda inner: st.lists(inner, max_size=3))
 
@@ -84,7 +84,7 @@ def test_calibration_redoes_just_what_a_changed_input_determines(
     for owner, name in [(hime.Detector, "detect"), (calibration, "fit"), (Screen, "_measure")]:
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, real=real, name=name, **k: done.add(name) or real(*a, **k))
-    monkeypatch.setattr("hime_core.evaluation.tuning._axes", lambda *arguments: [[]])  # one candidate is enough
+    monkeypatch.setattr("hime_core.workflows.tune._axes", lambda *arguments: [[]])  # one candidate is enough
     change_weight(other_detector := shutil.copytree(detector_folder, tmp_path / "detector"), "bbox")
     MODEL_CHANGES["output layer"](other_model := shutil.copytree(tiny_folder, tmp_path / "model"))
     usual = {"vlm": vlm, "samples": photos, "detector": partial(hime.Detector, detector_folder), "method": "nullu"}
@@ -104,7 +104,7 @@ def test_calibration_redoes_just_what_a_changed_input_determines(
 
 
 def test_tuning_with_other_labels_screens_again(vlm, profile, held_out_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("hime_core.evaluation.tuning._axes", lambda *arguments: [[]])
+    monkeypatch.setattr("hime_core.workflows.tune._axes", lambda *arguments: [[]])
     photos = hime.read_dataset(held_out_file)[:2]
     for samples in (photos, [replace(sample, objects=frozenset({"kite"})) for sample in photos]):
         hime.tune(vlm, profile, samples, tmp_path)

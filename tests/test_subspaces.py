@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from hime_core.defaults import RANK
-from hime_core.editing.subspaces import top_singular
+from hime_core.analysis.svd import top_singular
+from hime_core.common.defaults import RANK
 
 
 @pytest.mark.parametrize("shape", [(5, 48), (300, 48), (200, 500), (600, 300)])

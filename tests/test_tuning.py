@@ -5,10 +5,10 @@ import pytest
 from conftest import write_dataset
 
 import hime_core as hime
-from hime_core.evaluation.results import Arm
-from hime_core.evaluation.screening import Screen
-from hime_core.evaluation.tuning import keeps_quality, split
+from hime_core.evaluation.results import ArmScores
 from hime_core.objects.vocabulary import coco_vocabulary
+from hime_core.workflows.screening import Screen
+from hime_core.workflows.tune import keeps_quality, split
 
 
 def test_a_plain_folder_becomes_a_tuned_profile_and_a_second_run_repeats_nothing(
@@ -62,7 +62,7 @@ def test_screening_finds_no_shift_at_strength_zero_and_more_as_it_grows(vlm, pro
 )
 def test_a_setting_must_keep_recall_length_and_fluency(change, kept):
     scores = {"recall_without_person": 30, "words": 50, "repetition": 2, "vague": 1}
-    assert keeps_quality(Arm(name="a", scores=scores), Arm(name="b", scores=scores | change)) == kept
+    assert keeps_quality(ArmScores(name="a", scores=scores), ArmScores(name="b", scores=scores | change)) == kept
 
 
 def test_copies_of_a_photo_never_land_on_both_sides_of_the_split(samples):

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hime_core import HimeError
-from hime_core.defaults import MAX_QUEUE
+from hime_core.common.defaults import MAX_QUEUE
 from hime_ui.page.turns import FairQueue
 
 

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import hime_core as hime
+from hime_core.common import defaults
 from hime_core.evaluation.results import shipped_results
 from hime_ui.page import uploads
 
@@ -65,7 +66,7 @@ def test_scores_that_are_none_take_little_memory(tmp_path, opening, entry, count
 
 
 def test_scores_cannot_be_made_to_draw_a_huge_page(tmp_path):
-    results, path = shipped_results(hime.defaults.MODEL)["500M-three-beams"], tmp_path / "scores.json"
+    results, path = shipped_results(defaults.MODEL)["500M-three-beams"], tmp_path / "scores.json"
     path.write_text(results.model_copy(update={"arms": results.arms[:1] * 65}).model_dump_json())
     with pytest.raises(hime.HimeError, match="at most 64 settings"):
         uploads.open_scores(path, shared=True)

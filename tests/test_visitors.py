@@ -15,19 +15,21 @@ import torch
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 
-from hime_core.comparison import write_captions
-from hime_core.files import ASSETS
-from hime_core.progress import heartbeat
-from hime_ui.page import clients, gate, shelf
+from hime_core.common.files import ASSETS
+from hime_core.common.progress import heartbeat
+from hime_core.workflows.compare import write_captions
+from hime_ui.page import clients, gate, model_pool
 from hime_ui.page.background import SHORT_JOBS
+from hime_ui.page.model_pool import Loading, ModelPool
 from hime_ui.page.server import build, launch
-from hime_ui.page.shelf import Loading, Shelf
 from hime_ui.page.studio import Studio
 
 
 @pytest.fixture(scope="module")
 def url(tiny_folder, profile_file, detector_folder):
-    page = build(Studio(Shelf(Loading(None, False, str(detector_folder))), str(tiny_folder), profile_file, local=False))
+    page = build(
+        Studio(ModelPool(Loading(None, False, str(detector_folder))), str(tiny_folder), profile_file, local=False)
+    )
     yield launch(page, local=False, server_name="127.0.0.1", quiet=True)
     page.close()
 
@@ -64,10 +66,10 @@ def test_eight_clients_get_what_each_would_alone_and_memory_stays_flat(url, vlm,
 
 def test_the_app_survives_running_out_of_memory_and_explains_mistakes(url, samples, monkeypatch):
     client = Client(url, verbose=False)
-    monkeypatch.setattr(shelf, "write_captions", lambda *arguments: torch.empty(2**50))
+    monkeypatch.setattr(model_pool, "write_captions", lambda *arguments: torch.empty(2**50))
     with pytest.raises(AppError, match="ran out of memory"):
         compare(client, samples[0])
-    monkeypatch.setattr(shelf, "write_captions", write_captions)
+    monkeypatch.setattr(model_pool, "write_captions", write_captions)
     for setting, cause in [({"k": 99}, "holds 32"), ({"layers": "2:1"}, "holds no layer"), ({"rank": 1}, "some of")]:
         with pytest.raises(AppError, match=cause):
             compare(client, samples[0], **setting)
@@ -140,7 +142,7 @@ def held(monkeypatch):
         finally:
             jobs.ended.append(decoding.prompt)
 
-    monkeypatch.setattr(shelf, "write_captions", write)
+    monkeypatch.setattr(model_pool, "write_captions", write)
     yield jobs
     jobs.permits.release(1000)
     until(lambda: not waiting())

@@ -4,7 +4,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from hime_core.evaluation.fluency import VAGUE_WORDS
+from hime_core.objects.fluency import VAGUE_WORDS
 from hime_core.objects.vocabulary import coco_vocabulary
 
 FAMILIES = ["idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]

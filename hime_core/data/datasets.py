@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
+from hime_core.common.errors import HimeError
+from hime_core.common.files import PathLike
+from hime_core.common.records import FileName, Id, Prose, Record, canonical_id, entries, read_records, refuse_duplicates
+from hime_core.common.text import encodable
 from hime_core.data.images import list_images
-from hime_core.data.records import FileName, Id, Prose, Record, canonical_id, entries, read_records, refuse_duplicates
-from hime_core.errors import HimeError
-from hime_core.files import PathLike
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
-from hime_core.text import encodable
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from hime_core.defaults import MAX_PIXELS
-from hime_core.errors import HimeError, first_line
-from hime_core.files import PathLike
+from hime_core.common.defaults import MAX_PIXELS
+from hime_core.common.errors import HimeError, first_line
+from hime_core.common.files import PathLike
 
 pillow_heif.register_heif_opener()
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
@@ -108,7 +108,7 @@ def list_images(folder: Path) -> list[Path]:
     )
 
 
-def sketch(path: Path) -> str:
+def perceptual_hash(path: Path) -> str:
     """A 64-bit difference hash, which barely changes when a photo is resized or saved again."""
     grey = np.asarray(load_image(path).convert("L").resize((9, 8), Image.Resampling.BOX))
     return np.packbits(grey[:, 1:] > grey[:, :-1]).tobytes().hex()

@@ -1,1 +1,1 @@
-"""From calibration photos to a profile, and from a profile to an edit."""
+"""An edit, its setting and its provenance, as plain values. Nothing here imports torch."""

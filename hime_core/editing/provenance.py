@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from hime_core.data.records import Items, Table
+from hime_core.common.errors import HimeError
+from hime_core.common.records import Items, Table
 from hime_core.editing.settings import Method, PairStyle, Setting
-from hime_core.errors import HimeError
 
 
 class ModelIdentity(BaseModel):

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from hime_core.errors import HimeError, first_line
+from hime_core.common.errors import HimeError, first_line
 from hime_core.models.known import preset
 
 Method = Literal["grounded", "hime", "nullu", "random"]

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Self
 
-from hime_core import defaults
+from hime_core.common import defaults
 from hime_core.data.datasets import require_photo
 from hime_core.evaluation import intervals
 from hime_core.evaluation.intervals import Array, Counts, Metric
-from hime_core.evaluation.results import Arm, Results
+from hime_core.evaluation.results import ArmScores, Results
 
 Answers = Mapping[str, str]  # by question id
 
@@ -52,17 +52,17 @@ class Benchmark(ABC):
     def formula(self, sums: Counts) -> dict[str, Array]:
         """Every metric, from the sums of the counts."""
 
-    def annotate(self, arm: Arm, answers: Answers, original: Answers) -> None:  # noqa: B027 (optional)
+    def annotate(self, arm: ArmScores, answers: Answers, original: Answers) -> None:  # noqa: B027 (optional)
         """Add what is particular to this benchmark to a scored arm."""
 
     def score(self, arms: Mapping[str, Answers]) -> Results:
         """Score each arm, and compare the later ones with the first."""
         original = next(iter(arms.values()))
-        scored: list[Arm] = []
+        scored: list[ArmScores] = []
         counts, photos = self.count(arms), len(self.by_photo())
         for name, answers in arms.items():
             own, baseline = counts[name]
-            arm = Arm(name=name, scores=intervals.totals(own, self.formula))
+            arm = ArmScores(name=name, scores=intervals.totals(own, self.formula))
             if scored:
                 arm.differences = intervals.differences(baseline, own, self.formula, self.metrics)
                 arm.verdict = intervals.overall([d.verdict for m, d in arm.differences.items() if m in self.headline])
@@ -86,13 +86,13 @@ class Benchmark(ABC):
     def given(self, answers: Answers) -> list[str]:
         return [answers[question.id] for question in self.questions]
 
-    def warn(self, arm: Arm, answers: Sequence[str], finding: str) -> None:
+    def warn(self, arm: ArmScores, answers: Sequence[str], finding: str) -> None:
         """Say how many of the arm's answers these are, if there are any, and show one."""
         if answers:
             example = f", such as {textwrap.shorten(answers[0], 50, placeholder='...')!r}" if answers[0].strip() else ""
             arm.warnings.append(f"{len(answers)} of {len(self.questions)} answers {finding}{example}.")
 
-    def _warn_of_answers(self, arm: Arm, answers: Answers, original: Answers | None) -> None:
+    def _warn_of_answers(self, arm: ArmScores, answers: Answers, original: Answers | None) -> None:
         given = self.given(answers)
         self.warn(arm, [text for text in given if not text.strip()], f"are blank, and count as {self.blank_counts_as}")
         self.warn(

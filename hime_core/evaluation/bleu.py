@@ -4,7 +4,7 @@ import math
 from functools import reduce
 from operator import or_
 
-from hime_core.evaluation.fluency import ngrams
+from hime_core.objects.fluency import ngrams
 
 # COCO's scorer adds these to every count, so that an order with no match gives a tiny score and not an error.
 _TINY, _SMALL = 1e-15, 1e-9

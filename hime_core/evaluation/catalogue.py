@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hime_core import defaults
+from hime_core.common import defaults
 from hime_core.data.datasets import read_dataset
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.chair import Chair

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from hime_core import defaults
+from hime_core.common import defaults
+from hime_core.common.records import refuse_duplicates
 from hime_core.data.datasets import Sample, require_labels
-from hime_core.data.records import refuse_duplicates
 from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question
 from hime_core.evaluation.bleu import mean_bleu
-from hime_core.evaluation.fluency import repeated_fourgrams, vague_terms, without_loops
 from hime_core.evaluation.intervals import (
     BETTER,
     NO_CHANGE,
@@ -24,9 +23,10 @@ from hime_core.evaluation.intervals import (
     tabulate,
     totals,
 )
-from hime_core.evaluation.results import Arm, ChangedPhoto
+from hime_core.evaluation.results import ArmScores, ChangedPhoto
+from hime_core.judging.verdicts import Caption, by_labels
 from hime_core.objects import english
-from hime_core.objects.verdicts import Caption, by_labels
+from hime_core.objects.fluency import repeated_fourgrams, vague_terms, without_loops
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 
 # How far an edit may move these before a lower CHAIR stops counting as an improvement.
@@ -112,7 +112,7 @@ class Chair(KeyedBenchmark):
             "bleu": ratio(sums["bleu"], sums["referenced"]),
         }
 
-    def annotate(self, arm: Arm, answers: Answers, original: Answers) -> None:
+    def annotate(self, arm: ArmScores, answers: Answers, original: Answers) -> None:
         invented: Counter[str] = Counter()
         lost: Counter[str] = Counter()
         for sample in self._asked():
@@ -136,7 +136,7 @@ class Chair(KeyedBenchmark):
         if arm.differences:
             self._weigh(arm, answers, original)
 
-    def _weigh(self, arm: Arm, answers: Answers, original: Answers) -> None:
+    def _weigh(self, arm: ArmScores, answers: Answers, original: Answers) -> None:
         """Settle the verdict in the light of what the arm gave up."""
         found, scores = arm.differences, arm.scores
         if found["repetition"].change < 0:

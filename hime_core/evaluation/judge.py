@@ -11,10 +11,10 @@ from typing import Any
 import openai
 from pydantic import BaseModel, Field, ValidationError
 
+from hime_core.common.errors import HimeError
+from hime_core.common.journal import Journal
+from hime_core.common.keys import work_key
 from hime_core.data.images import load_image
-from hime_core.errors import HimeError
-from hime_core.evaluation.journal import Journal
-from hime_core.keys import work_key
 
 KEY_VARIABLE = "HIME_JUDGE_API_KEY"
 ATTEMPTS = 3  # for a well-formed verdict

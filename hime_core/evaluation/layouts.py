@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from hime_core.data.records import Record, canonical_id
-from hime_core.data.tables import field_name, read_rows
-from hime_core.errors import HimeError
-from hime_core.text import encodable
+from hime_core.common.errors import HimeError
+from hime_core.common.records import Record, canonical_id
+from hime_core.common.tables import field_name, read_rows
+from hime_core.common.text import encodable
 
 type Kind = Literal["captions", "yes-no answers", "questions"]
 type Choices = Mapping[str, str]  # the field that the user named for a role

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from hime_core.common.files import PathLike
+from hime_core.common.progress import Bar
+from hime_core.common.records import Id, Text, read_records, refuse_duplicates
 from hime_core.data.datasets import locate_photo, photo_folders
-from hime_core.data.records import Id, Text, read_records, refuse_duplicates
 from hime_core.evaluation.benchmark import Answers, Benchmark, Question
 from hime_core.evaluation.intervals import Array, Counts, Metric, ratio, tabulate
 from hime_core.evaluation.judge import Grade, Judge
-from hime_core.evaluation.results import Arm
-from hime_core.files import PathLike
-from hime_core.progress import Bar
+from hime_core.evaluation.results import ArmScores
 
 
 class _Line(BaseModel):
@@ -51,7 +51,7 @@ class LlavaBench(Benchmark):
     def formula(self, sums: Counts) -> dict[str, Array]:
         return {name: ratio(sums[name], sums["graded"], 1) for name in self.metrics}
 
-    def annotate(self, arm: Arm, answers: Answers, original: Answers) -> None:
+    def annotate(self, arm: ArmScores, answers: Answers, original: Answers) -> None:
         if answers is original:
             return
         failures = sum(not self._grades(question, answers, original) for question in self.questions)

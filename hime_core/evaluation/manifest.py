@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from hime_core.data.records import FileName, read_records
+from hime_core.common.errors import HimeError
+from hime_core.common.files import write_text
+from hime_core.common.records import FileName, read_records
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.editing.settings import Setting
-from hime_core.errors import HimeError
 from hime_core.evaluation.results import FORMAT_VERSION
-from hime_core.files import write_text
 
 MANIFEST = "manifest.json"
 MODEL_FILES = "the model's weights, generation settings, chat template or processor"

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from hime_core.common.errors import HimeError
+from hime_core.common.files import PathLike
+from hime_core.common.records import Record, read_lines
+from hime_core.common.text import encodable
 from hime_core.data.images import list_images
-from hime_core.data.records import Record, read_lines
-from hime_core.errors import HimeError
 from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question
 from hime_core.evaluation.intervals import Array, Counts, Metric, ratio, tabulate
-from hime_core.evaluation.results import Arm
-from hime_core.files import PathLike
-from hime_core.text import encodable
+from hime_core.evaluation.results import ArmScores
 
 GROUPS = {
     "perception": "existence count position color posters celebrity scene landmark artwork OCR".split(),
@@ -78,7 +78,7 @@ class Mme(KeyedBenchmark):
         groups = {name: [tasks[task] for task in members if task in tasks] for name, members in GROUPS.items()}
         return {name: np.sum(scores, axis=0) if scores else missing for name, scores in groups.items()} | tasks
 
-    def annotate(self, arm: Arm, answers: Answers, original: Answers) -> None:
+    def annotate(self, arm: ArmScores, answers: Answers, original: Answers) -> None:
         unread = [answer for answer in self.given(answers) if answer.strip() and read_answer(answer) is None]
         self.warn(arm, unread, "have neither yes nor no in their first four characters, and count as wrong")
         if absent := [task for task in TASKS if task not in self.tasks]:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from hime_core.common.errors import HimeError
+from hime_core.common.files import PathLike
+from hime_core.common.records import refuse_duplicates
 from hime_core.data.datasets import Sample, locate_photo, locate_samples, photo_folders, require_labels
 from hime_core.data.pairs import Cooccurrence
-from hime_core.data.records import refuse_duplicates
-from hime_core.errors import HimeError
 from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question, is_thinking
 from hime_core.evaluation.intervals import Array, Counts, Metric, ratio, tabulate, totals
 from hime_core.evaluation.pope_questions import Sampling, as_question, is_question_file, keyed, read_questions
-from hime_core.evaluation.results import Arm
-from hime_core.files import PathLike
+from hime_core.evaluation.results import ArmScores
 from hime_core.objects.english import is_there
 from hime_core.objects.vocabulary import coco_vocabulary
 
@@ -103,7 +103,7 @@ class Pope(KeyedBenchmark):
         by_split = [_scores(sums, split) for split in self.splits]
         return {name: np.mean([scores[name] for scores in by_split], axis=0) for name in self.metrics}
 
-    def annotate(self, arm: Arm, answers: Answers, original: Answers) -> None:
+    def annotate(self, arm: ArmScores, answers: Answers, original: Answers) -> None:
         if len(self.splits) > 1:
             counts = self.count_one(answers)
             arm.splits = {split: totals(counts, partial(_scores, split=split)) for split in self.splits}

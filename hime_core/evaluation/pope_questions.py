@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Literal, get_args
 
-from hime_core.data.records import canonical_id, refuse_duplicates
-from hime_core.data.tables import read_rows
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
+from hime_core.common.records import canonical_id, refuse_duplicates
+from hime_core.common.tables import read_rows
 from hime_core.evaluation.benchmark import Question
 from hime_core.evaluation.layouts import ROLES, Row, read_layout
 from hime_core.objects import english
@@ -144,7 +144,7 @@ def _comparable(rows: Sequence[Row], questions: Sequence[Row]) -> bool:
 def _paired(rows: list[Row], questions: Mapping[str, Row]) -> dict[str, Row]:
     """By the first way of lining them up under which every answer agrees with its question."""
     problems = []
-    for keys in _linings(rows, questions):
+    for keys in _alignments(rows, questions):
         pairs = list(zip(keys, rows, strict=True))
         problem = next(filter(None, (_disagreement(row, questions.get(key)) for key, row in pairs)), None)
         if problem is None and len(set(keys)) == len(keys):
@@ -156,7 +156,7 @@ def _paired(rows: list[Row], questions: Mapping[str, Row]) -> dict[str, Row]:
     raise HimeError([*problems, lacking][0])
 
 
-def _linings(rows: list[Row], questions: Mapping[str, Row]) -> Iterator[list[str]]:
+def _alignments(rows: list[Row], questions: Mapping[str, Row]) -> Iterator[list[str]]:
     keys, checkable = list(questions), _comparable(rows, list(questions.values()))
     if has_ids := all(row.id for row in rows):
         yield [row.id if row.id in questions else "/".join([*row.categories, row.id]) for row in rows]

@@ -6,12 +6,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from hime_core.data.records import Items, Table, read_document
+from hime_core.common.errors import HimeError
+from hime_core.common.files import ASSETS, PathLike
+from hime_core.common.records import Items, Table, read_document
 from hime_core.editing.settings import Setting
-from hime_core.errors import HimeError
 from hime_core.evaluation.intervals import Difference, Metric
-from hime_core.files import ASSETS, PathLike
-from hime_core.objects.verdicts import Caption
+from hime_core.judging.verdicts import Caption
 
 FORMAT_VERSION = 1
 ORIGINAL = "original"
@@ -25,7 +25,7 @@ class ChangedPhoto(BaseModel):
     edited: Caption
 
 
-class Arm(BaseModel):
+class ArmScores(BaseModel):
     """The original model, an edit, or a file of answers made elsewhere."""
 
     name: str
@@ -48,7 +48,7 @@ class Results(BaseModel):
     model: str | None = None
     details: Table[str, str | int] = {}  # decoding, vocabulary and the like
     metrics: Table[str, Metric]
-    arms: Items[Arm]
+    arms: Items[ArmScores]
 
     @classmethod
     def load(cls, path: PathLike) -> "Results":

@@ -10,21 +10,21 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from hime_core import defaults, ranks
+from hime_core.common import defaults, distributed
+from hime_core.common.errors import HimeError
+from hime_core.common.files import PathLike, write_text
+from hime_core.common.journal import Journal
+from hime_core.common.progress import Bar, slices
 from hime_core.data.images import look_alike
-from hime_core.data.survey import Survey, survey
+from hime_core.data.photo_checks import CheckedPhotos, check_photos
 from hime_core.editing.edit import Edit
-from hime_core.editing.profile import Profile
 from hime_core.editing.provenance import CalibrationPhoto
-from hime_core.errors import HimeError
+from hime_core.engine.inputs import PhotoPrompt
+from hime_core.engine.vlm import VLM, check_decoding
 from hime_core.evaluation.benchmark import Benchmark, Question
-from hime_core.evaluation.journal import Journal
 from hime_core.evaluation.manifest import MANIFEST, MODEL_FILES, ArmRecord, Manifest, PhotoRecord, other_run
 from hime_core.evaluation.results import ANSWERS, ORIGINAL, Results
-from hime_core.files import PathLike, write_text
-from hime_core.models.inputs import Shown
-from hime_core.models.vlm import VLM, check_decoding
-from hime_core.progress import Bar, slices
+from hime_core.profile import Profile
 
 _ASKED_AGAIN, _OPENING_WORDS = 16, 16
 
@@ -50,7 +50,7 @@ def evaluate(
     if batch_size < 1:
         raise HimeError("The batch size must be at least 1.")
     profile.model.require_same(vlm.identity)
-    checked = survey(question.image for question in benchmark.questions)
+    checked = check_photos(question.image for question in benchmark.questions)
     benchmark = benchmark.only(checked.readable)
     arms: dict[str, Edit | None] = {ORIGINAL: None, **_named(edits)}
     for edit in edits:
@@ -72,28 +72,28 @@ def evaluate(
         arms={name: ArmRecord(setting=edit.setting, digest=edit.digest) for name, edit in arms.items() if edit},
         scoring=benchmark.details,
     )
-    with _claimed(out) if ranks.is_first() else nullcontext():
-        manifest = ranks.on_first(partial(_recorded, manifest, out, vlm, benchmark))
+    with _claimed(out) if distributed.is_main() else nullcontext():
+        manifest = distributed.on_main(partial(_recorded, manifest, out, vlm, benchmark))
         answers: dict[str, dict[str, str]] = {name: {} for name in (ORIGINAL, *manifest.arms)} | read_answers(out)
 
         def missing(questions: Sequence[Question], arm: str) -> list[Question]:
             return [question for question in questions if question.id not in answers[arm]]
 
         with Bar(total=sum(len(missing(benchmark.questions, name)) for name in arms), desc="Answering") as bar:
-            for batch in slices(benchmark.questions, batch_size * ranks.count()):
-                lacking = {name: missing(ranks.mine(batch), name) for name in arms}
+            for batch in slices(benchmark.questions, batch_size * distributed.world_size()):
+                lacking = {name: missing(distributed.shard(batch), name) for name in arms}
                 for todo, names in groupby(arms, lacking.__getitem__):
                     alike = {name: arms[name] for name in names}
-                    queries = vlm.encode_all([Shown(q.image, q.prompt, not q.private) for q in todo])
+                    queries = vlm.encode_all([PhotoPrompt(q.image, q.prompt, not q.private) for q in todo])
                     written = vlm.answer_under_each(queries, list(alike.values()), tokens, num_beams)
                     for name, texts in zip(alike, written, strict=True):
-                        new = dict(ranks.joined([(q.id, text) for q, text in zip(todo, texts, strict=True)]))
+                        new = dict(distributed.gather([(q.id, text) for q, text in zip(todo, texts, strict=True)]))
                         Journal(out / ANSWERS).append({"arm": name, "id": key, "text": t} for key, t in new.items())
                         answers[name] |= new
                         bar.update(len(new))
 
         complete = {name: given for name, given in answers.items() if not missing(benchmark.questions, name)}
-        return ranks.on_first(partial(_scored, benchmark, complete, manifest, out))
+        return distributed.on_main(partial(_scored, benchmark, complete, manifest, out))
 
 
 def _named(edits: Sequence[Edit]) -> dict[str, Edit]:
@@ -117,7 +117,7 @@ def _answers_as_before(vlm: VLM, benchmark: Benchmark, manifest: Manifest, out: 
     """Whether a run that recorded no digest of its model is this model's, by asking some of its questions again."""
     stored = read_answers(out).get(ORIGINAL, {})
     asked = [question for question in benchmark.questions if question.id in stored][:_ASKED_AGAIN]
-    queries = vlm.encode_all([Shown(q.image, q.prompt, not q.private) for q in asked])
+    queries = vlm.encode_all([PhotoPrompt(q.image, q.prompt, not q.private) for q in asked])
     again = vlm.answer(queries, None, manifest.max_new_tokens, manifest.num_beams)
     pairs = list(zip(again, (stored[question.id] for question in asked), strict=True))
     if manifest.precision == "float32":
@@ -156,7 +156,7 @@ def read_answers(folder: Path) -> dict[str, dict[str, str]]:
 
 
 def _held_out_photos(
-    benchmark: Benchmark, checked: Survey, fitted_on: Sequence[Sequence[CalibrationPhoto]]
+    benchmark: Benchmark, checked: CheckedPhotos, fitted_on: Sequence[Sequence[CalibrationPhoto]]
 ) -> dict[str, PhotoRecord]:
     """Check that no photo was fitted on, under its own name or another."""
     digests, sketches = set(), defaultdict(set)

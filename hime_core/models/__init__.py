@@ -1,1 +1,1 @@
-"""Loading a vision-language model and running it. Only this package knows model families."""
+"""Finding and loading checkpoints. Only this package knows model families."""

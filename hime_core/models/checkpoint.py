@@ -15,10 +15,10 @@ from huggingface_hub.utils import httpx
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from hime_core.data.records import read_records
-from hime_core.errors import HimeError, first_line
-from hime_core.files import PathLike, usual_permissions
-from hime_core.progress import Bar, announce
+from hime_core.common.errors import HimeError, first_line
+from hime_core.common.files import PathLike, usual_permissions
+from hime_core.common.progress import Bar, announce
+from hime_core.common.records import read_records
 
 Weights = dict[str, torch.Tensor]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hime_core.keys import work_key
+from hime_core.common.keys import work_key
 
 
 class Weights:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
 
 _UNTILED = {"do_image_splitting": False}
 # Dynamic resolution would give a phone photo thousands of tokens; these allow 576, as LLaVA-1.5 has.

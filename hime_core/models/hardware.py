@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
 
 _MPS_LOCK = threading.RLock()
 

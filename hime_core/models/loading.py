@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 
-from hime_core import defaults
-from hime_core.errors import HimeError, first_line, is_out_of_memory
-from hime_core.files import PathLike
+from hime_core.common import defaults
+from hime_core.common.errors import HimeError, first_line, is_out_of_memory
+from hime_core.common.files import PathLike
+from hime_core.common.progress import announce
+from hime_core.engine.vlm import VLM
 from hime_core.models.checkpoint import Checkpoint, find_checkpoint
 from hime_core.models.hardware import best_device, fast_dtype, free_bytes, lock_for
 from hime_core.models.known import KNOWN_MODELS
 from hime_core.models.ports import find_port
-from hime_core.models.vlm import VLM
-from hime_core.progress import announce
 
 _QUANTISED_BYTES = {"nf4": 0.6, "int8": 1.05}  # a parameter, with the scales and the embeddings
 

@@ -1,1 +1,1 @@
-"""Which objects a text names, and whether the photo shows them."""
+"""Which objects a text names, and how fluent it is."""

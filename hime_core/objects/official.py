@@ -4,9 +4,9 @@ import hashlib
 import re
 from unicodedata import normalize
 
-from hime_core.data.records import read_lines
-from hime_core.errors import HimeError
-from hime_core.files import PathLike
+from hime_core.common.errors import HimeError
+from hime_core.common.files import PathLike
+from hime_core.common.records import read_lines
 from hime_core.objects.vocabulary import Mention, Token, Vocabulary, coco_vocabulary
 
 # As in the Treebank tokeniser, hyphenated and slashed compounds stay whole, so "man-made" is no man.

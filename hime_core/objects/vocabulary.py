@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from hime_core.keys import work_key
+from hime_core.common.keys import work_key
 from hime_core.objects.english import plural
 
 Verdict = Literal["present", "hallucinated", "unsure"]

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 import hime_core as hime
-from hime_core import defaults, ranks
-from hime_core.errors import HimeError
+from hime_core.common import defaults, distributed
+from hime_core.common.errors import HimeError
+from hime_core.common.text import printable
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.catalogue import open_benchmark
 from hime_core.evaluation.pope_questions import Sampling
-from hime_core.text import printable
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_results
 
@@ -105,7 +105,7 @@ def sweep(
 ) -> None:
     """The paper's ablations on CHAIR: k by layers, HIS against uniform weighting, and Nullu and random as controls."""
     chair = open_benchmark("chair", data, images, limit, synonyms=synonyms, prompt=prompt)
-    from hime_core.evaluation.sweep import sweep_edits
+    from hime_core.workflows.sweep import sweep_edits
 
     vlm, fitted = o.open_model(model, quantize, tiled, profile)
     fixed = {"strength": strength, "weighting": weighting, "pairs": pairs, "target": target, "sink": sink}
@@ -126,6 +126,6 @@ def _run(
     from hime_ui.report import write_run_report
 
     results = hime.evaluate(vlm, profile, benchmark, out, edits, **decoding)
-    if ranks.is_first():
+    if distributed.is_main():
         print(printable(f"Report: {write_run_report(results, out)}"), file=sys.stderr)
     print_results(results, as_json)

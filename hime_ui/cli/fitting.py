@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import hime_core as hime
-from hime_core import defaults, ranks
-from hime_core.errors import HimeError
-from hime_core.files import same_file
+from hime_core.common import defaults, distributed
+from hime_core.common.errors import HimeError
+from hime_core.common.files import same_file
 from hime_core.objects.official import read_vocabulary
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_json, say
@@ -42,7 +42,7 @@ def fit(
     samples = hime.read_dataset(data, images, vocabulary=vocabulary, limit=limit)
     if _profile_at(out) and not replace:
         raise _would_replace(out)
-    from hime_core.calibration import with_labels
+    from hime_core.workflows.calibrate import with_labels
 
     vlm = hime.load(model, quantize=quantize, tiled=tiled)
     if any(sample.truthful is None for sample in samples) or set(pairs or ()) - {"given"}:
@@ -57,7 +57,7 @@ def fit(
         vocabulary=vocabulary,
         seed=seed,
     )
-    ranks.on_first(partial(profile.save, out))
+    distributed.on_main(partial(profile.save, out))
     photos, unreadable = len(profile.provenance.photos), profile.provenance.unreadable
     if as_json:
         about = {"profile": str(out), "photos": photos, "unreadable": unreadable}
@@ -111,7 +111,7 @@ def tune(
     )
     if kept and (kept.digest, kept.provenance) != (tuned.digest, tuned.provenance):
         raise _would_replace(out, " The new one is finished, and will not be worked out again.")
-    ranks.on_first(partial(tuned.save, out))
+    distributed.on_main(partial(tuned.save, out))
     best = tuned.provenance.tuned[method or tuned.methods[0]]
     if as_json:
         print_json({"profile": str(out), **best.model_dump()})
@@ -129,12 +129,12 @@ def label(
     samples = hime.read_dataset(data, images)
     if out.exists():
         raise HimeError(f"{out} exists; name a new file.")
-    from hime_core.calibration import with_labels, write_dataset
-    from hime_core.data.survey import survey
+    from hime_core.data.photo_checks import check_photos
+    from hime_core.workflows.calibrate import with_labels, write_dataset
 
-    checked = survey(sample.image for sample in samples)
+    checked = check_photos(sample.image for sample in samples)
     samples = with_labels(checked.keep(samples), partial(hime.Detector, detector))
-    ranks.on_first(partial(write_dataset, samples, out))
+    distributed.on_main(partial(write_dataset, samples, out))
     say(f"Wrote {out}: {len(samples)} photos.{left_out(checked.problems)}")
 
 

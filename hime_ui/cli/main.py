@@ -8,8 +8,8 @@ from contextlib import redirect_stdout
 
 import typer
 
-from hime_core import ranks
-from hime_core.errors import explained
+from hime_core.common import distributed
+from hime_core.common.errors import explained
 from hime_ui.cli import evaluating, fitting, scoring, serving, using
 
 cli = typer.Typer(
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a caption may hold what the terminal's encoding lacks
     try:
-        with ranks.together(), redirect_stdout(sys.stdout if ranks.is_first() else io.StringIO()):
+        with distributed.process_group(), redirect_stdout(sys.stdout if distributed.is_main() else io.StringIO()):
             cli(arguments, prog_name="hime")
     except Exception as error:
         if (line := explained(error)) is None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 import hime_core as hime
+from hime_core.common.errors import HimeError
 from hime_core.editing.settings import Method, PairStyle, Setting, Sink, Target, Weighting
-from hime_core.errors import HimeError
 from hime_core.models.known import preset
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from hime_core.common.text import printable
 from hime_core.evaluation.mme import GROUPS
-from hime_core.evaluation.results import Arm, Results
-from hime_core.objects.verdicts import Caption
-from hime_core.text import printable
+from hime_core.evaluation.results import ArmScores, Results
+from hime_core.judging.verdicts import Caption
 from hime_ui.wording import SIGNS, interval, number
 
 _STYLES = {"present": "green", "hallucinated": "bold red", "unsure": "yellow"}
@@ -71,7 +71,7 @@ def print_results(results: Results, as_json: bool) -> None:
             console.print(_text(f"Warning, {arm.name}: {warning}", "yellow"))
 
 
-def _arm_document(results: Results, arm: Arm) -> dict[str, Any]:
+def _arm_document(results: Results, arm: ArmScores) -> dict[str, Any]:
     scores: dict[str, Any] = dict(arm.scores)
     if results.benchmark == "mme":
         scores = {name: scores.pop(name) for name in GROUPS} | {"tasks": scores}

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
+from hime_core.common.files import require_not_an_input, write_text
 from hime_core.evaluation.answers.chair import score_chair
 from hime_core.evaluation.answers.mme import score_mme
 from hime_core.evaluation.answers.pope import score_pope
 from hime_core.evaluation.layouts import parse_choices
-from hime_core.files import require_not_an_input, write_text
 from hime_core.objects.official import read_vocabulary
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_results

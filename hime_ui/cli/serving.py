@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from hime_core import defaults
+from hime_core.common import defaults
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import say
 

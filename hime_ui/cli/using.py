@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import hime_core as hime
-from hime_core import defaults
+from hime_core.common import defaults
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_caption, print_json, say
 
@@ -36,28 +36,30 @@ def compare(
 ) -> None:
     """Caption photos before and after the edit, marking each object present, hallucinated or unsure."""
     chosen = o.edit_options(locals())
+    from hime_core.common.progress import Bar
     from hime_core.data.datasets import labels
-    from hime_core.objects.detection import Detection
-    from hime_core.objects.verdicts import Judge, by_labels
+    from hime_core.judging.detection import Detection
+    from hime_core.judging.verdicts import Verifier, by_labels
     from hime_core.objects.vocabulary import coco_vocabulary
-    from hime_core.progress import Bar
 
     for image in images:
         hime.load_image(image)  # a bad photo should not cost a model load
     samples = hime.read_dataset(truth) if truth else []
-    judges: dict[Path, Detection | Judge] = {
+    verifiers: dict[Path, Detection | Verifier] = {
         s.image.resolve(): by_labels(s.objects, s.unsure) for s in samples if s.objects is not None
     }
     if objects is not None:
         named = labels(filter(str.strip, objects.split(",")), coco_vocabulary(), "--objects")
-        judges = {image.resolve(): by_labels(named) for image in images}
+        verifiers = {image.resolve(): by_labels(named) for image in images}
     vlm, fitted = o.open_model(model, quantize, tiled, profile)
     edit, beams = fitted.edit(**chosen), o.beams_for(vlm, beams, paper)
-    if unlabelled := [image.resolve() for image in images if image.resolve() not in judges]:
+    if unlabelled := [image.resolve() for image in images if image.resolve() not in verifiers]:
         finder = hime.Detector(detector)
-        judges |= {image: finder.detect(image) for image in Bar(unlabelled, desc="Detecting")}
+        verifiers |= {image: finder.detect(image) for image in Bar(unlabelled, desc="Detecting")}
     comparisons = [
-        hime.compare(vlm, image, edit, judges[image.resolve()], prompt, max_new_tokens=max_new_tokens, num_beams=beams)
+        hime.compare(
+            vlm, image, edit, verifiers[image.resolve()], prompt, max_new_tokens=max_new_tokens, num_beams=beams
+        )
         for image in Bar(images, desc="Captioning")
     ]
     if as_json:

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from hime_core.errors import HimeError, explained
-from hime_core.progress import listening
+from hime_core.common.errors import HimeError, explained
+from hime_core.common.progress import listening
 from hime_ui.page.clients import Client
 from hime_ui.page.turns import FairQueue
 

@@ -2,7 +2,7 @@
 
 from PIL import Image, ImageDraw, ImageFont
 
-from hime_core.objects.detection import Box
+from hime_core.judging.detection import Box
 from hime_ui.chart_style import PALETTE
 
 _SIDE = 800

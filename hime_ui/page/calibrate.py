@@ -9,14 +9,14 @@ from typing import Any
 
 import gradio as gr
 
+from hime_core.common.errors import HimeError
 from hime_core.data.datasets import Sample, read_dataset
 from hime_core.data.images import SUFFIXES
-from hime_core.editing.profile import Profile
-from hime_core.errors import HimeError
+from hime_core.profile import Profile
 from hime_ui.markup import parts
 from hime_ui.page.background import LONG_JOBS, Job
 from hime_ui.page.events import QUIET, Values, after
-from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.studio import Session, Studio
 from hime_ui.page.uploads import check_profile, open_profile, require_small
 from hime_ui.wording import left_out, outcome
 
@@ -25,8 +25,8 @@ _DATASETS = (".json", ".jsonl")
 
 
 class CalibrateTab:
-    def __init__(self, studio: Studio, visit: gr.State, model: gr.Dropdown) -> None:
-        self._studio, self._visit, self._model = studio, visit, model
+    def __init__(self, studio: Studio, session: gr.State, model: gr.Dropdown) -> None:
+        self._studio, self._session, self._model = studio, session, model
         gr.Markdown(
             "Make a profile for the chosen model from photos like the ones it will see; use a few hundred. "
             "The detector labels them, unless you add a dataset file with labels or caption pairs. "
@@ -56,25 +56,25 @@ class CalibrateTab:
 
     def connect(self) -> list[Any]:
         """Wire the tab, and return the triggers after which the visitor may have a new profile."""
-        session = [self._visit, self._model]
+        context = [self._session, self._model]
         made = self._start.click(
-            self._calibrate, [*session, self._files, self._method], [self._status, self._download], **QUIET
+            self._calibrate, [*context, self._files, self._method], [self._status, self._download], **QUIET
         )
-        self._cancel.click(lambda visit: visit.cancelled.add("calibrate"), self._visit, **QUIET)
-        uploaded = self._saved.upload(self._adopt, [*session, self._saved], self._status, **QUIET)
+        self._cancel.click(lambda session: session.cancelled.add("calibrate"), self._session, **QUIET)
+        uploaded = self._saved.upload(self._adopt, [*context, self._saved], self._status, **QUIET)
         return [after(made), after(uploaded)]
 
-    def _calibrate(self, visit: Visit, model: str, files: list[str] | None, method: Any) -> Iterator[Values]:
+    def _calibrate(self, session: Session, model: str, files: list[str] | None, method: Any) -> Iterator[Values]:
         def work() -> Path:
             self._studio.require_listed(model)
-            path = _new_profile_path(visit, model)
+            path = _new_profile_path(session, model)
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
                 samples = self._gather([Path(file) for file in files or ()], Path(folder))
-                self._studio.shelf.calibrate(model, samples, method, Path(folder) / ".work", path)
+                self._studio.pool.calibrate(model, samples, method, Path(folder) / ".work", path)
             return path
 
-        visit.cancelled.discard("calibrate")
-        job = Job(work, wanted=lambda: "calibrate" not in visit.cancelled, queue=LONG_JOBS)
+        session.cancelled.discard("calibrate")
+        job = Job(work, wanted=lambda: "calibrate" not in session.cancelled, queue=LONG_JOBS)
         for status in job:
             yield {self._status: parts.note(status)}
         try:
@@ -82,7 +82,7 @@ class CalibrateTab:
         except HimeError as error:
             yield {self._status: parts.note(error, "error")}
             return
-        visit.profiles[model] = path
+        session.profiles[model] = path
         yield {
             self._status: parts.note(
                 f"{outcome(profile.provenance.tuned[method])} The Compare tab now uses this profile."
@@ -110,22 +110,22 @@ class CalibrateTab:
             )
         return [replace(sample, private=True) for sample in samples]
 
-    def _adopt(self, visit: Visit, model: str, path: str) -> Iterator[str]:
+    def _adopt(self, session: Session, model: str, path: str) -> Iterator[str]:
         def work() -> Path:
             self._studio.require_listed(model)
-            check_profile(Path(path), self._studio.shelf.vlm(model).identity, shared=not self._studio.local)
+            check_profile(Path(path), self._studio.pool.vlm(model).identity, shared=not self._studio.local)
             Profile.load(path)  # its errors name the file as the visitor knows it
-            return shutil.copyfile(path, _new_profile_path(visit, model))
+            return shutil.copyfile(path, _new_profile_path(session, model))
 
         job = Job(work)
         yield from map(parts.note, job)
         try:
-            visit.profiles[model] = job.result()
+            session.profiles[model] = job.result()
             yield parts.note("The Compare tab now uses this profile.")
         except HimeError as error:
             yield parts.note(error, "error")
 
 
-def _new_profile_path(visit: Visit, model: str) -> Path:
-    """A file that lasts as long as the visit."""
-    return Path(tempfile.mkdtemp(dir=visit.scratch.name)) / f"{Path(model).name}.safetensors"
+def _new_profile_path(session: Session, model: str) -> Path:
+    """A file that lasts as long as the session."""
+    return Path(tempfile.mkdtemp(dir=session.scratch.name)) / f"{Path(model).name}.safetensors"

@@ -5,11 +5,11 @@ from typing import Any
 
 import gradio as gr
 
-from hime_core import defaults
-from hime_core.comparison import Comparison, Decoding
-from hime_core.errors import HimeError
-from hime_core.files import ASSETS
+from hime_core.common import defaults
+from hime_core.common.errors import HimeError
+from hime_core.common.files import ASSETS
 from hime_core.objects.vocabulary import coco_vocabulary
+from hime_core.workflows.compare import Comparison, Decoding
 from hime_ui.layer_charts import his_chart
 from hime_ui.markup import TEMPLATES, parts
 from hime_ui.page.background import Job
@@ -19,14 +19,14 @@ from hime_ui.page.events import LATEST, QUIET, Values, after
 from hime_ui.page.exporting import ExportPanel
 from hime_ui.page.ladder import Ladder
 from hime_ui.page.photo_input import PhotoInput
-from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Photo, Request, Studio, Visit
+from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Photo, Request, Session, Studio
 
 EXAMPLES = ["coffee", "photographer", "astronaut", "cat", "rocket", "clock"]
 
 
 class CompareTab:
-    def __init__(self, studio: Studio, visit: gr.State, model: gr.Dropdown) -> None:
-        self._studio, self._visit, self._model = studio, visit, model
+    def __init__(self, studio: Studio, session: gr.State, model: gr.Dropdown) -> None:
+        self._studio, self._session, self._model = studio, session, model
         with gr.Row():
             with gr.Column(scale=3, min_width=280):
                 self.photo = PhotoInput(
@@ -73,7 +73,7 @@ class CompareTab:
                 buttons=["fullscreen"],
                 elem_id="boxes",
             )
-        Ladder(studio, visit, self.photo)
+        Ladder(studio, session, self.photo)
         with gr.Accordion("More settings", open=False):
             self.controls.add_rare()
             with gr.Row():
@@ -81,22 +81,22 @@ class CompareTab:
                     1, APP_TOKENS, defaults.NEW_TOKENS, step=1, label="Token limit", info="The paper uses 64"
                 )
                 self._beams = gr.Slider(1, APP_BEAMS, 1, step=1, label="Beams", info="1 is greedy decoding")
-        ExportPanel(studio, visit)
+        ExportPanel(studio, session)
 
     def connect(self, page: gr.Blocks, profile_changed: list[Any], tab_opened: Any) -> Any:
         """Wire the tab, and return the event that follows every change of the request."""
-        controls, session = self.controls, [self._visit, self._model]
-        settings = {*session, self.photo, self._prompt, self._tokens, self._beams, *controls.all}
+        controls, context = self.controls, [self._session, self._model]
+        settings = {*context, self.photo, self._prompt, self._tokens, self._beams, *controls.all}
         marks = [self._original, self._edited, self._status]
         reset = gr.on(
             [page.load, self._model.input, self._tuned.click, *profile_changed],
             self._start,
-            session,
+            context,
             [*controls.all, self._status],
             **QUIET,
         )
-        controls.method.input(self._start, [*session, controls.method], [*controls.all, self._status], **LATEST)
-        self._paper.click(lambda v, m: self._start(v, m, paper=True), session, [*controls.all, self._status], **QUIET)
+        controls.method.input(self._start, [*context, controls.method], [*controls.all, self._status], **LATEST)
+        self._paper.click(lambda v, m: self._start(v, m, paper=True), context, [*controls.all, self._status], **QUIET)
 
         watched: list[Any] = [self.photo, self._tokens, self._beams, *controls.all]
         triggers = [control.change for control in watched]
@@ -108,58 +108,58 @@ class CompareTab:
         outputs = [self._chart, controls.effect, self._boxes, self._present, self._absent, *marks]
         # The quick step records the request; the slow one always works on the latest record.
         recorded = gr.on(triggers, self._record, settings, outputs, queue=False, **LATEST)
-        recorded.then(self._caption, self._visit, [*marks, self._boxes, self._present], **LATEST)
+        recorded.then(self._caption, self._session, [*marks, self._boxes, self._present], **LATEST)
         lists = [self._present, self._absent]
         # A word that is typed and entered fires no `input`.
-        gr.on([box.change for box in lists], self._correct, [self._visit, *lists], marks, **LATEST)
+        gr.on([box.change for box in lists], self._correct, [self._session, *lists], marks, **LATEST)
         return recorded
 
-    def _start(self, visit: Visit, model: str, method: str | None = None, paper: bool = False) -> Values:
+    def _start(self, session: Session, model: str, method: str | None = None, paper: bool = False) -> Values:
         try:
-            profile = visit.profile(self._studio, model)
+            profile = session.profile(self._studio, model)
             return self.controls.show(profile, profile.setting(method, paper=paper))
         except HimeError as error:
             return {self._status: parts.note(error, "error")}
 
     def _record(self, values: Values) -> Values:
-        visit, model, path = values[self._visit], values[self._model], values[self.photo]
+        session, model, path = values[self._session], values[self._model], values[self.photo]
         update: Values = {}
         try:
-            if path != (visit.photo and visit.photo.path):
+            if path != (session.photo and session.photo.path):
                 update = {self._boxes: None, self._present: [], self._absent: [], self._original: "", self._edited: ""}
-                visit.photo = path and Photo(path)
-            source, profile = visit.source(self._studio, model), visit.profile(self._studio, model)
+                session.photo = path and Photo(path)
+            source, profile = session.source(self._studio, model), session.profile(self._studio, model)
             decoding = Decoding(values[self._prompt], values[self._tokens], values[self._beams])
-            request = Request(model, source, setting := self.controls.read(profile, values), visit.photo, decoding)
-            texts = visit.photo and visit.photo.known(request)
+            request = Request(model, source, setting := self.controls.read(profile, values), session.photo, decoding)
+            texts = session.photo and session.photo.known(request)
         except HimeError as error:
-            visit.request = None
+            session.request = None
             return update | {self._status: parts.note(error, "error"), self._edited: ""}
-        if visit.request and request == visit.request:
-            request = visit.request  # the very object, or the work on it would start over
-        visit.request = request
-        if not visit.photo:
+        if session.request and request == session.request:
+            request = session.request  # the very object, or the work on it would start over
+        session.request = request
+        if not session.photo:
             update[self._status] = parts.note("Upload or paste a photo, or pick an example.")
         elif texts:
-            update |= self._marks(request, visit.photo, texts)
-        if visit.charted != (charted := (source, setting.pairs, setting.weighting, visit.tab)):
-            visit.charted, update[self._chart] = charted, his_chart(profile, setting, 330)
+            update |= self._marks(request, session.photo, texts)
+        if session.charted != (charted := (source, setting.pairs, setting.weighting, session.tab)):
+            session.charted, update[self._chart] = charted, his_chart(profile, setting, 330)
         return update | {self.controls.effect: parts.note(describe(profile, setting))}
 
-    def _caption(self, visit: Visit) -> Iterator[Values]:
+    def _caption(self, session: Session) -> Iterator[Values]:
         """Serve the latest request, starting over whenever it changes."""
         served = None
-        while (request := visit.request) is not served and request and request.photo:
+        while (request := session.request) is not served and request and request.photo:
             served, photo = request, request.photo
-            for update in self._serve(visit, request, photo):
-                if visit.request is request:
+            for update in self._serve(session, request, photo):
+                if session.request is request:
                     yield update
         if served is None:
             yield gr.skip()
 
-    def _serve(self, visit: Visit, request: Request, photo: Photo) -> Iterator[Values]:
+    def _serve(self, session: Session, request: Request, photo: Photo) -> Iterator[Values]:
         def work() -> Values:
-            update = self._marks(request, photo, photo.describe(self._studio.shelf, request, request.arms))
+            update = self._marks(request, photo, photo.describe(self._studio.pool, request, request.arms))
             if (detection := photo.findings.detection) and not photo.boxes_shown:
                 update[self._boxes] = with_boxes(photo.picture, detection.boxes)
                 update[self._present] = sorted(detection.objects("present"))
@@ -168,7 +168,7 @@ class CompareTab:
         if photo.boxes_shown and (texts := photo.known(request)):
             yield self._marks(request, photo, texts)  # without waiting for a turn
             return
-        job = Job(work, lambda: visit.request is request)
+        job = Job(work, lambda: session.request is request)
         for status in job:
             yield (self._marks(request, photo, job.partial) if job.partial else {}) | {self._status: parts.note(status)}
         try:
@@ -177,7 +177,7 @@ class CompareTab:
             yield self._marks(request, photo, job.partial or ["", ""]) | {self._status: parts.note(error, "error")}
             return
         yield update
-        photo.boxes_shown = visit.request is request or photo.boxes_shown
+        photo.boxes_shown = session.request is request or photo.boxes_shown
 
     def _marks(self, request: Request, photo: Photo, texts: list[str]) -> Values:
         comparison = Comparison.of(texts[0], texts[1], *photo.checker(request.model))
@@ -187,8 +187,8 @@ class CompareTab:
             self._status: parts.changes(comparison, request.setting),
         }
 
-    def _correct(self, visit: Visit, present: list[str], absent: list[str]) -> Any:
-        if (request := visit.request) is None or (photo := request.photo) is None or not photo.boxes_shown:
+    def _correct(self, session: Session, present: list[str], absent: list[str]) -> Any:
+        if (request := session.request) is None or (photo := request.photo) is None or not photo.boxes_shown:
             return gr.skip()  # the lists are not yet this photo's
         photo.corrections = present or [], absent or []
         return self._marks(request, photo, texts) if (texts := photo.known(request)) else gr.skip()

@@ -4,10 +4,10 @@ from typing import Any
 
 import gradio as gr
 
-from hime_core import defaults
-from hime_core.editing.profile import Profile
+from hime_core.common import defaults
+from hime_core.common.errors import HimeError
 from hime_core.editing.settings import MAX_STRENGTH, METHOD_NOTES, METHODS, Setting
-from hime_core.errors import HimeError
+from hime_core.profile import Profile
 from hime_ui.wording import effect
 
 _LABELS = {"grounded": "grounded (ours)", "hime": "hime (the paper)", "nullu": "nullu", "random": "random"}

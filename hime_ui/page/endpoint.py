@@ -4,10 +4,10 @@ from typing import Any
 
 import gradio as gr
 
-from hime_core import defaults
-from hime_core.comparison import Comparison, Decoding
+from hime_core.common import defaults
+from hime_core.common.errors import HimeError
 from hime_core.editing.settings import Setting
-from hime_core.errors import HimeError
+from hime_core.workflows.compare import Comparison, Decoding
 from hime_ui.page.background import Job
 from hime_ui.page.photo_input import PhotoInput
 from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Photo, Request, Studio
@@ -31,7 +31,7 @@ def add_endpoint(studio: Studio) -> None:
             profile, opened = studio.profile(model), Photo(photo)
             decoding = Decoding(prompt, max_new_tokens, num_beams)
             request = Request(model, profile, profile.setting(**setting), opened, decoding)
-            job = Job(lambda: opened.describe(studio.shelf, request, request.arms))
+            job = Job(lambda: opened.describe(studio.pool, request, request.arms))
             for _ in job:
                 pass
             original, edited = job.result()

@@ -9,16 +9,16 @@ import gradio as gr
 import plotly.graph_objects as go
 
 import hime_core as hime
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
 from hime_core.evaluation.catalogue import open_benchmark
 from hime_core.evaluation.manifest import run_photos
-from hime_core.evaluation.results import Arm, Results, shipped_results
+from hime_core.evaluation.results import ArmScores, Results, shipped_results
 from hime_ui import result_charts as charts
 from hime_ui.markup import parts, thumbnail
 from hime_ui.page.background import LONG_JOBS, Job
 from hime_ui.page.controls import Controls
 from hime_ui.page.events import LATEST, QUIET, Values, after
-from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.studio import Session, Studio
 from hime_ui.page.uploads import open_scores
 from hime_ui.report import write_run_report
 
@@ -27,8 +27,8 @@ _ONE_RUN: dict[str, Any] = {"concurrency_id": "runs", "concurrency_limit": 1}  #
 
 
 class EvaluateTab:
-    def __init__(self, studio: Studio, visit: gr.State, model: gr.Dropdown, controls: Controls) -> None:
-        self._studio, self._visit, self._model, self._controls = studio, visit, model, controls
+    def __init__(self, studio: Studio, session: gr.State, model: gr.Dropdown, controls: Controls) -> None:
+        self._studio, self._session, self._model, self._controls = studio, session, model, controls
         with gr.Row():
             self._run = _picker("Run", "Shipped results for this model, and your own", "run", scale=1)
             self._arm = _picker("Setting", "Choosing one also sets the sliders in Compare", "arm", scale=2)
@@ -62,19 +62,19 @@ class EvaluateTab:
             self._load = gr.Button("Load the run folder")
 
     def connect(self, tab: gr.Tab) -> None:
-        session, picker = [self._visit, self._model], [self._run, self._status]
-        listed = gr.on([tab.select, self._model.input], self._list_runs, [*session, self._run], self._run, **LATEST)
+        context, picker = [self._session, self._model], [self._run, self._status]
+        listed = gr.on([tab.select, self._model.input], self._list_runs, [*context, self._run], self._run, **LATEST)
         changes = [
             self._run.input,
             after(listed),
-            after(self._upload.upload(self._add, [self._visit, self._upload], picker, **QUIET, **_ONE_RUN)),
+            after(self._upload.upload(self._add, [self._session, self._upload], picker, **QUIET, **_ONE_RUN)),
         ]
         if self._studio.local:
-            job = [self._visit, self._benchmark, self._data, self._limit, self._folder]
+            job = [self._session, self._benchmark, self._data, self._limit, self._folder]
             changes.append(after(self._start.click(self._evaluate, job, picker, **QUIET)))
-            changes.append(after(self._load.click(self._add, [self._visit, self._folder], picker, **QUIET)))
-            self._cancel.click(lambda visit: visit.cancelled.add("evaluate"), self._visit, **QUIET)
-        chosen = [*session, self._run, self._arm]
+            changes.append(after(self._load.click(self._add, [self._session, self._folder], picker, **QUIET)))
+            self._cancel.click(lambda session: session.cancelled.add("evaluate"), self._session, **QUIET)
+        chosen = [*context, self._run, self._arm]
         overview = [self._table, self._tradeoff, self._grid, self._mme, self._arm]
         shown = gr.on(changes, self._show_run, chosen, overview, **LATEST, **_ONE_RUN)
         details = [self._invented, self._lost, self._outcome, self._photos]
@@ -88,37 +88,37 @@ class EvaluateTab:
         )
         self._arm.select(self._adopt, chosen, [*self._controls.all, self._status], **LATEST, **_ONE_RUN)
 
-    def _names(self, visit: Visit, model: str) -> list[str]:
-        return [*shipped_results(model), *visit.runs]
+    def _names(self, session: Session, model: str) -> list[str]:
+        return [*shipped_results(model), *session.runs]
 
     def _open(self, path: Path) -> tuple[Results, dict[str, Path]]:
         """A run's scores, and its photos if it is a folder on the user's own machine."""
         results = open_scores(path, shared=not self._studio.local)
         return results, run_photos(path) if self._studio.local and path.is_dir() else {}
 
-    def _list_runs(self, visit: Visit, model: str, current: str | None) -> Any:
-        names = self._names(visit, model)
+    def _list_runs(self, session: Session, model: str, current: str | None) -> Any:
+        names = self._names(session, model)
         return gr.update(choices=names, value=current if current in names else next(iter(names), None))
 
-    def _add(self, visit: Visit, path: str) -> Values:
+    def _add(self, session: Session, path: str) -> Values:
         location = Path(path).expanduser()
         try:
             self._open(location)
         except HimeError as error:
             return {self._status: parts.note(error, "error")}
-        visit.runs[name := f"{location.name} (yours)"] = location
-        model = visit.request.model if visit.request else self._studio.first_model
-        return {self._run: gr.update(choices=self._names(visit, model), value=name), self._status: ""}
+        session.runs[name := f"{location.name} (yours)"] = location
+        model = session.request.model if session.request else self._studio.first_model
+        return {self._run: gr.update(choices=self._names(session, model), value=name), self._status: ""}
 
-    def _evaluate(self, visit: Visit, benchmark: str, data: str, limit: int, folder: str) -> Iterator[Values]:
+    def _evaluate(self, session: Session, benchmark: str, data: str, limit: int, folder: str) -> Iterator[Values]:
         def work() -> None:
             if not data.strip() or not folder.strip():
                 raise HimeError("Name both the data and a run folder.")
-            request, out = visit.current(), Path(folder).expanduser()
+            request, out = session.current(), Path(folder).expanduser()
             prompt, tokens, beams = request.decoding
             opened = open_benchmark(benchmark, Path(data).expanduser(), limit=limit or None, prompt=prompt)
             results = hime.evaluate(
-                self._studio.shelf.vlm(request.model),
+                self._studio.pool.vlm(request.model),
                 request.profile,
                 opened,
                 out,
@@ -129,27 +129,31 @@ class EvaluateTab:
             )
             write_run_report(results, out)
 
-        visit.cancelled.discard("evaluate")
-        job = Job(work, wanted=lambda: "evaluate" not in visit.cancelled, queue=LONG_JOBS)
+        session.cancelled.discard("evaluate")
+        job = Job(work, wanted=lambda: "evaluate" not in session.cancelled, queue=LONG_JOBS)
         for status in job:
             yield {self._status: parts.note(status)}
         try:
             job.result()
-            yield self._add(visit, folder)
+            yield self._add(session, folder)
         except HimeError as error:
             yield {self._status: parts.note(error, "error")}
 
-    def _chosen(self, visit: Visit, model: str, run: str, arm: str) -> tuple[Results, Arm, dict[str, Path]] | None:
-        if run not in self._names(visit, model):
+    def _chosen(
+        self, session: Session, model: str, run: str, arm: str
+    ) -> tuple[Results, ArmScores, dict[str, Path]] | None:
+        if run not in self._names(session, model):
             return None
         try:
-            results, photos = self._open(visit.runs[run]) if run in visit.runs else (shipped_results(model)[run], {})
+            results, photos = (
+                self._open(session.runs[run]) if run in session.runs else (shipped_results(model)[run], {})
+            )
         except HimeError as error:  # the file has changed or gone since it was loaded
             raise gr.Error(escape(str(error)), print_exception=False) from None
         return results, next((a for a in results.arms if a.name == arm), results.arms[:2][-1]), photos
 
-    def _show_run(self, visit: Visit, model: str, run: str, arm: str) -> Values:
-        if (chosen := self._chosen(visit, model, run, arm)) is None:
+    def _show_run(self, session: Session, model: str, run: str, arm: str) -> Values:
+        if (chosen := self._chosen(session, model, run, arm)) is None:
             hidden = dict.fromkeys([self._tradeoff, self._grid, self._mme], _drawn(None))
             nothing = parts.note("No results are shipped for this model. Run or load an evaluation above.")
             return hidden | {self._table: nothing, self._arm: gr.update(choices=[], value=None)}
@@ -162,8 +166,8 @@ class EvaluateTab:
             self._arm: gr.update(choices=[a.name for a in results.arms[1:] or results.arms], value=current.name),
         }
 
-    def _show_arm(self, visit: Visit, model: str, run: str, name: str, outcome: str) -> list[Any]:
-        if (chosen := self._chosen(visit, model, run, name)) is None or chosen[0].benchmark != "chair":
+    def _show_arm(self, session: Session, model: str, run: str, name: str, outcome: str) -> list[Any]:
+        if (chosen := self._chosen(session, model, run, name)) is None or chosen[0].benchmark != "chair":
             return [_drawn(None), _drawn(None), gr.update(visible=False), ""]
         results, arm, photos = chosen
         cards = [
@@ -179,11 +183,11 @@ class EvaluateTab:
             browser,
         ]
 
-    def _adopt(self, visit: Visit, model: str, run: str, name: str) -> Any:
-        if (chosen := self._chosen(visit, model, run, name)) is None or (setting := chosen[1].setting) is None:
+    def _adopt(self, session: Session, model: str, run: str, name: str) -> Any:
+        if (chosen := self._chosen(session, model, run, name)) is None or (setting := chosen[1].setting) is None:
             return gr.skip()
         try:
-            profile = visit.profile(self._studio, model)
+            profile = session.profile(self._studio, model)
             update = self._controls.show(profile, profile.setting(**dict(setting)))
         except HimeError as error:
             return {self._status: parts.note(error, "error")}

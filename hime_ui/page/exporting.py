@@ -8,17 +8,17 @@ from pathlib import Path
 import gradio as gr
 
 import hime_core as hime
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
 from hime_ui.markup import parts
 from hime_ui.page.background import LONG_JOBS, SHORT_JOBS, Job
 from hime_ui.page.events import QUIET, Values
-from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.studio import Session, Studio
 
 _FORMATS = [("LoRA adapter, a few megabytes", "lora"), ("Merged checkpoint, as large as the model", "merged")]
 
 
 class ExportPanel:
-    def __init__(self, studio: Studio, visit: gr.State) -> None:
+    def __init__(self, studio: Studio, session: gr.State) -> None:
         self._studio = studio
         with gr.Row(equal_height=True):
             formats = _FORMATS if studio.local else _FORMATS[:1]  # visitors could fill a shared disk with checkpoints
@@ -26,15 +26,15 @@ class ExportPanel:
             button = gr.Button("Export this edit")
         self._status = gr.HTML()
         self._file = gr.File(label="Export", visible=False, interactive=False, elem_id="export")
-        button.click(self._export, [visit, format], [self._status, self._file], **QUIET)
+        button.click(self._export, [session, format], [self._status, self._file], **QUIET)
 
-    def _export(self, visit: Visit, format: str) -> Iterator[Values]:
-        archive = Path(visit.scratch.name) / f"hime-{format}.zip"
+    def _export(self, session: Session, format: str) -> Iterator[Values]:
+        archive = Path(session.scratch.name) / f"hime-{format}.zip"
 
         def work() -> None:
-            request = visit.current()
+            request = session.current()
             with tempfile.TemporaryDirectory(dir=archive.parent) as folder, zipfile.ZipFile(archive, "w") as packed:
-                vlm = self._studio.shelf.vlm(request.model)
+                vlm = self._studio.pool.vlm(request.model)
                 for path in hime.export(vlm, request.edit(), Path(folder) / "export", format).iterdir():
                     packed.write(path, path.name)
 

@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hime_core import defaults
-from hime_core.files import ASSETS
+from hime_core.common import defaults
+from hime_core.common.files import ASSETS
 from hime_ui.page.clients import address_of, listening_on
 
 EXAMPLES = ASSETS / "examples"

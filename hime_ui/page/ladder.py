@@ -5,28 +5,28 @@ from typing import Any
 
 import gradio as gr
 
-from hime_core.comparison import Comparison
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
+from hime_core.workflows.compare import Comparison
 from hime_ui.markup import parts
 from hime_ui.page.background import Job
 from hime_ui.page.events import QUIET
-from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.studio import Session, Studio
 
 SHARED_TOKENS = 128  # other visitors wait while all the captions are written
 
 
 class Ladder:
-    def __init__(self, studio: Studio, visit: gr.State, photo: gr.Image) -> None:
+    def __init__(self, studio: Studio, session: gr.State, photo: gr.Image) -> None:
         self._studio = studio
         with gr.Accordion("This photo under every k", open=False):
             button = gr.Button("Caption it under every k")
             table = gr.HTML(elem_id="ladder")
-        button.click(self._climb, visit, table, **QUIET)
+        button.click(self._climb, session, table, **QUIET)
         photo.change(lambda: "", None, table, **QUIET)
 
-    def _climb(self, visit: Visit) -> Iterator[Any]:
+    def _climb(self, session: Session) -> Iterator[Any]:
         try:
-            request = visit.current()
+            request = session.current()
             if (photo := request.photo) is None:
                 raise HimeError("Choose a photo first.")
             ks = range(1, request.profile.subspace(request.setting).read.shape[1] + 1)
@@ -36,10 +36,10 @@ class Ladder:
                 )
 
             def work() -> list[str]:
-                return photo.describe(self._studio.shelf, request, [None, *(request.edit(k=k) for k in ks)])
+                return photo.describe(self._studio.pool, request, [None, *(request.edit(k=k) for k in ks)])
 
             # Moving a control stops this, so that the visitor's next caption does not wait for it.
-            job = Job(work, lambda: visit.request is request)
+            job = Job(work, lambda: session.request is request)
             yield from map(parts.note, job)
             original, *edited = job.result()
         except HimeError as error:

@@ -5,18 +5,18 @@ from typing import Any
 
 import gradio as gr
 
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
 from hime_ui import layer_charts as charts
 from hime_ui.markup import parts
 from hime_ui.page.background import Job
 from hime_ui.page.events import LATEST, QUIET, Values, after
-from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.studio import Session, Studio
 from hime_ui.page.uploads import open_profile
 
 
 class LayersTab:
-    def __init__(self, studio: Studio, visit: gr.State) -> None:
-        self._studio, self._visit = studio, visit
+    def __init__(self, studio: Studio, session: gr.State) -> None:
+        self._studio, self._session = studio, session
         gr.Markdown(
             "HIS is how differently a layer attends under truthful and hallucinated captions. The paper edits most "
             "where it is lowest. These figures follow the setting in the Compare tab."
@@ -30,7 +30,7 @@ class LayersTab:
             256,
             step=1,
             label="Layer",
-            info="Shown below; late layers have the clearest words",
+            info="PhotoPrompt below; late layers have the clearest words",
             buttons=[],
             elem_id="layer",
         )
@@ -57,56 +57,56 @@ class LayersTab:
         """Plots in a hidden tab cannot size themselves, so they are drawn only while it is open."""
         figures = [self._his, self._overlay, self._spectrum, self._histograms, self._layer, self._words]
         triggers = [self._layer.input, after(recorded)]
-        drawn = gr.on(triggers, self._draw, [self._visit, self._layer], figures, **LATEST)
-        drawn.then(self._name_directions, [self._visit, self._layer], self._words, **LATEST)
-        inputs = [self._visit, self._truthful, self._hallucinated, self._layer]
+        drawn = gr.on(triggers, self._draw, [self._session, self._layer], figures, **LATEST)
+        drawn.then(self._name_directions, [self._session, self._layer], self._words, **LATEST)
+        inputs = [self._session, self._truthful, self._hallucinated, self._layer]
         self._measure.click(
             self._measure_pair, inputs, [self._status, self._pair_row, self._pair, self._histograms], **QUIET
         )
 
-    def _draw(self, visit: Visit, layer: int) -> Any:
-        if visit.tab != "Layers":
+    def _draw(self, session: Session, layer: int) -> Any:
+        if session.tab != "Layers":
             return gr.skip()
         try:
-            request = visit.current()
+            request = session.current()
         except HimeError as error:
             return {self._words: parts.note(error, "error"), self._his: None, self._spectrum: None}
         profile, top = request.profile, request.profile.model.depth - 1
         update = {
             self._his: charts.his_chart(profile, request.setting),
             self._overlay: charts.overlay_chart(
-                list(dict.fromkeys([*self._studio.profiles.values(), *map(open_profile, visit.profiles.values())]))
+                list(dict.fromkeys([*self._studio.profiles.values(), *map(open_profile, session.profiles.values())]))
             ),
             self._spectrum: charts.spectrum_chart(profile, request.setting, min(layer, top)),
             self._layer: gr.update(maximum=max(top, 1)) | ({"value": top} if layer > top else {}),
         }
-        if visit.pair:
-            update[self._histograms] = charts.histogram_chart(visit.pair, min(layer, len(visit.pair.his) - 1))
+        if session.pair:
+            update[self._histograms] = charts.histogram_chart(session.pair, min(layer, len(session.pair.his) - 1))
         return update
 
-    def _name_directions(self, visit: Visit, layer: int) -> Iterator[Any]:
-        if visit.tab != "Layers" or (request := visit.request) is None:
+    def _name_directions(self, session: Session, layer: int) -> Iterator[Any]:
+        if session.tab != "Layers" or (request := session.request) is None:
             yield gr.skip()
             return
         subspace, layer = request.profile.subspace(request.setting), min(layer, request.profile.model.depth - 1)
         directions = subspace.written[layer, : request.setting.k].clone()
-        job = Job(lambda: self._studio.shelf.name_directions(request.model, request.profile.model, directions))
+        job = Job(lambda: self._studio.pool.name_directions(request.model, request.profile.model, directions))
         yield from map(parts.note, job)
         try:
             yield parts.directions(job.result())
         except HimeError as error:
             yield parts.note(error, "error")
 
-    def _measure_pair(self, visit: Visit, truthful: str, hallucinated: str, layer: int) -> Iterator[Values]:
+    def _measure_pair(self, session: Session, truthful: str, hallucinated: str, layer: int) -> Iterator[Values]:
         try:
-            request = visit.current()
+            request = session.current()
             if (photo := request.photo) is None:
                 raise HimeError("Choose a photo in the Compare tab first.")
-            shelf, prompt = self._studio.shelf, request.decoding.prompt
-            job = Job(lambda: shelf.measure_pair(request.model, photo.picture, (truthful, hallucinated), prompt))
+            pool, prompt = self._studio.pool, request.decoding.prompt
+            job = Job(lambda: pool.measure_pair(request.model, photo.picture, (truthful, hallucinated), prompt))
             for status in job:
                 yield {self._status: parts.note(status)}
-            visit.pair = pair = job.result()
+            session.pair = pair = job.result()
         except HimeError as error:
             yield {self._status: parts.note(error, "error")}
             return

@@ -9,8 +9,8 @@ from typing import Any
 import gradio as gr
 from starlette.middleware import Middleware
 
-from hime_core import defaults
-from hime_core.errors import HimeError
+from hime_core.common import defaults
+from hime_core.common.errors import HimeError
 from hime_core.models.known import KNOWN_MODELS
 from hime_ui.markup import TEMPLATES
 from hime_ui.page.calibrate import CalibrateTab
@@ -20,8 +20,8 @@ from hime_ui.page.evaluate import EvaluateTab
 from hime_ui.page.events import QUIET
 from hime_ui.page.gate import EXAMPLES, Gate
 from hime_ui.page.layers import LayersTab
-from hime_ui.page.shelf import Loading, Shelf
-from hime_ui.page.studio import Studio, Visit
+from hime_ui.page.model_pool import Loading, ModelPool
+from hime_ui.page.studio import Session, Studio
 
 _SWEEP_SECONDS = 600
 _FIRST_PAGE_SECONDS = 10
@@ -32,7 +32,7 @@ _SESSIONS = 1000  # beyond this, the one that has been idle longest is forgotten
 def build(studio: Studio) -> gr.Blocks:
     lifetime = (_SWEEP_SECONDS, defaults.UPLOAD_LIFETIME_SECONDS)
     with gr.Blocks(title="HIME Studio", analytics_enabled=False, delete_cache=lifetime, fill_width=True) as page:
-        visit = gr.State(Visit())
+        session = gr.State(Session())
         with gr.Row(elem_id="masthead"):
             gr.HTML(
                 "<h1>HIME Studio</h1><span>A small weight edit against objects that are not in the picture</span>",
@@ -50,36 +50,36 @@ def build(studio: Studio) -> gr.Blocks:
             )
         with gr.Tabs():
             with gr.Tab("Compare") as compare_tab:
-                compare = CompareTab(studio, visit, model)
+                compare = CompareTab(studio, session, model)
             with gr.Tab("Layers") as layers_tab:
-                layers = LayersTab(studio, visit)
+                layers = LayersTab(studio, session)
             with gr.Tab("Evaluate") as evaluate_tab:
-                evaluate = EvaluateTab(studio, visit, model, compare.controls)
+                evaluate = EvaluateTab(studio, session, model, compare.controls)
             with gr.Tab("Calibrate") as calibrate_tab:
-                calibrate = CalibrateTab(studio, visit, model)
+                calibrate = CalibrateTab(studio, session, model)
         add_endpoint(studio)
         opened = [tab.select for tab in (compare_tab, layers_tab, evaluate_tab, calibrate_tab)]
-        recorded = compare.connect(page, calibrate.connect(), gr.on(opened, _note_tab, visit, **QUIET))
+        recorded = compare.connect(page, calibrate.connect(), gr.on(opened, _note_tab, session, **QUIET))
         layers.connect(recorded)
         evaluate.connect(evaluate_tab)
     # Jobs take turns in queues of their own; a limit for each handler would only stall plots behind captions.
     return page.queue(default_concurrency_limit=None, max_size=_THREADS, api_open=False)
 
 
-def _note_tab(visit: Visit, event: gr.SelectData) -> None:
-    visit.tab = event.value
+def _note_tab(session: Session, event: gr.SelectData) -> None:
+    session.tab = event.value
 
 
 def serve(model: str | None, profile: Path | None, loading: Loading, port: int | None, share: bool) -> None:
     """Listen on loopback, unless the platform names another address; visitors from elsewhere are not trusted."""
     host = os.environ.get("GRADIO_SERVER_NAME", "127.0.0.1")
     local = host in ("127.0.0.1", "localhost") and not share and "SPACE_ID" not in os.environ
-    studio = Studio(Shelf(loading), model, profile, local)
+    studio = Studio(ModelPool(loading), model, profile, local)
     zero_gpu = os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")  # as `spaces` reads it
     if zero_gpu:
         from hime_ui.page.zero_gpu import in_workers  # `spaces` must be imported before anything touches CUDA
 
-        studio.shelf = in_workers(studio.shelf, studio.models)
+        studio.pool = in_workers(studio.pool, studio.models)
     page, opened = build(studio), threading.Event()
     with page:
         page.load(lambda: opened.set(), **QUIET)
@@ -111,6 +111,6 @@ def launch(page: gr.Blocks, local: bool, **address: Any) -> str:
 def _warm_up(studio: Studio, opened: threading.Event) -> None:
     opened.wait(_FIRST_PAGE_SECONDS)  # loading a model would hold up the serving of that page
     with suppress(HimeError):  # the first request meets the same error, and shows it
-        with studio.shelf.vlm(studio.first_model).editing():
+        with studio.pool.vlm(studio.first_model).editing():
             pass  # the first turn lays the weights out for this processor
-        studio.shelf.detector()
+        studio.pool.detector()

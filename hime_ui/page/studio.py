@@ -8,17 +8,17 @@ from typing import Any
 
 from PIL import Image
 
-from hime_core import defaults
-from hime_core.comparison import Decoding
+from hime_core.analysis.his import PairScores
+from hime_core.common import defaults
+from hime_core.common.errors import HimeError
 from hime_core.editing.edit import Edit
-from hime_core.editing.his import PairScores
-from hime_core.editing.profile import Profile, shipped_profiles
 from hime_core.editing.settings import Setting
-from hime_core.errors import HimeError
+from hime_core.judging.verdicts import Verifier, by_labels
 from hime_core.models.known import KNOWN_MODELS
-from hime_core.objects.verdicts import Judge, by_labels
 from hime_core.objects.vocabulary import Verdict, Vocabulary, coco_vocabulary
-from hime_ui.page.shelf import Findings, Shelf
+from hime_core.profile import Profile, shipped_profiles
+from hime_core.workflows.compare import Decoding
+from hime_ui.page.model_pool import Findings, ModelPool
 from hime_ui.page.uploads import open_photo, open_profile
 
 APP_TOKENS, APP_BEAMS = 512, 4
@@ -29,8 +29,8 @@ type ProfileSource = Profile | Path  # one that the app started with, or the fil
 class Studio:
     """With `local` false, visitors can name no model or path of their own."""
 
-    def __init__(self, shelf: Shelf, model: str | None, profile: Path | None, local: bool) -> None:
-        self.shelf, self.local = shelf, local
+    def __init__(self, pool: ModelPool, model: str | None, profile: Path | None, local: bool) -> None:
+        self.pool, self.local = pool, local
         self.profiles = {identity.name: Profile.load(path) for path, identity in shipped_profiles().items()}
         self.first_model = model or (defaults.MODEL if defaults.MODEL in self.profiles else next(iter(self.profiles)))
         if profile:
@@ -65,13 +65,13 @@ class Photo:
         """Both captions, if showing them needs no model."""
         return self.findings.captions(request.model, request.decoding, request.arms)
 
-    def describe(self, shelf: Shelf, request: "Request", edits: list[Edit | None]) -> list[str]:
+    def describe(self, pool: ModelPool, request: "Request", edits: list[Edit | None]) -> list[str]:
         """A caption an edit. On ZeroGPU this is at most one run."""
         while (texts := self.findings.captions(request.model, request.decoding, edits)) is None:
-            self.findings = shelf.describe(self.findings, request.model, self.picture, request.decoding, edits)
+            self.findings = pool.describe(self.findings, request.model, self.picture, request.decoding, edits)
         return texts
 
-    def checker(self, model: str) -> tuple[Judge, Vocabulary]:
+    def checker(self, model: str) -> tuple[Verifier, Vocabulary]:
         """The visitor's word overrules the detector's, and taking a detected object off the list denies it."""
         found = self.findings.evidence(model)
         detected = found.verdict if found else by_labels((), coco_vocabulary().categories)
@@ -80,14 +80,14 @@ class Photo:
         vocabulary = coco_vocabulary().including([*self.corrections[0], *self.corrections[1]])
         present, absent = ({vocabulary.category(word) for word in words} for words in self.corrections)
 
-        def judge(name: str) -> Verdict:
+        def verifier(name: str) -> Verdict:
             if name in absent:
                 return "hallucinated"
             if name in present:
                 return "present"
             return "unsure" if detected(name) == "unsure" else "hallucinated"
 
-        return judge, vocabulary
+        return verifier, vocabulary
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _edit(source: ProfileSource, setting: Setting) -> Edit:
 
 
 @dataclass
-class Visit:
+class Session:
     """One visitor's choices. It holds nothing large, since there may be many."""
 
     tab: str = "Compare"
@@ -148,5 +148,5 @@ class Visit:
 
     @cached_property
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
-        """Deleted with the visit."""
+        """Deleted with the session."""
         return tempfile.TemporaryDirectory(prefix="hime-")

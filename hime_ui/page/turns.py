@@ -8,8 +8,8 @@ from itertools import count
 
 from cachetools import LRUCache
 
-from hime_core.defaults import MAX_QUEUE
-from hime_core.errors import HimeError
+from hime_core.common.defaults import MAX_QUEUE
+from hime_core.common.errors import HimeError
 
 Identity = tuple[str, str, str]  # a client's address, program and session
 

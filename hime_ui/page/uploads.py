@@ -1,4 +1,4 @@
-"""Opening what visitors upload. A visit holds only paths; what is read from them is cached for all visits together."""
+"""Opening what visitors upload. A session holds only paths; what is read from them is cached for all together."""
 
 import threading
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 from cachetools import LRUCache, cached
 from PIL import Image
 
+from hime_core.common.errors import HimeError
 from hime_core.data.images import load_image
-from hime_core.editing.profile import Profile, read_provenance
 from hime_core.editing.provenance import ModelIdentity
-from hime_core.errors import HimeError
 from hime_core.evaluation.results import Results
+from hime_core.profile import Profile, read_provenance
 
 # On a shared app. JSON takes many times its size once it is parsed.
 SHARED_JSON_MB = 4

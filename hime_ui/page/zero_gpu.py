@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, cast
 import gradio as gr
 import spaces
 
-from hime_core.errors import HimeError
-from hime_core.progress import announce
+from hime_core.common.errors import HimeError
+from hime_core.common.progress import announce
 from hime_ui.page.background import Job
-from hime_ui.page.shelf import Shelf
+from hime_ui.page.model_pool import ModelPool
 
 # What each piece of work may take. It starts only if the visitor's quota has room for 1.5 times as much, and a
 # visitor who is not logged in has 120 seconds a day.
@@ -26,16 +26,16 @@ class _Outcome(NamedTuple):
 
 
 class _Remote:
-    def __init__(self, shelf: Shelf, models: Sequence[str]) -> None:
+    def __init__(self, pool: ModelPool, models: Sequence[str]) -> None:
         # `spaces` imitates CUDA in this thread alone, and transformers would move the weights in others.
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-        shelf.stock(models)
+        pool.preload(models)
         # At launch `spaces` deletes the weight files that are no longer mapped into memory. Exports are made from them.
-        self._mapped = [shelf.vlm(name).checkpoint.weights() for name in models]
+        self._mapped = [pool.vlm(name).checkpoint.weights() for name in models]
 
         @spaces.GPU(duration=lambda name, arguments: SECONDS[name])
         def worker(name: str, arguments: bytes) -> Iterator[Any]:
-            job = Job(lambda: getattr(shelf, name)(*pickle.loads(arguments)), queue=None)
+            job = Job(lambda: getattr(pool, name)(*pickle.loads(arguments)), queue=None)
             for _ in job:
                 yield job.message, job.partial
             try:
@@ -43,10 +43,10 @@ class _Remote:
             except HimeError as error:
                 yield _Outcome(error=str(error))
 
-        self._shelf, self._worker = shelf, worker
+        self._pool, self._worker = pool, worker
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._run, name) if name in SECONDS else getattr(self._shelf, name)
+        return partial(self._run, name) if name in SECONDS else getattr(self._pool, name)
 
     def _run(self, name: str, *arguments: Any) -> Any:
         announce("Waiting for a GPU")
@@ -66,6 +66,6 @@ class _Remote:
         return outcome.result
 
 
-def in_workers(shelf: Shelf, models: Sequence[str]) -> Shelf:
-    """Load `models` now, for workers to inherit, and return a stand-in for `shelf` that does its GPU work in one."""
-    return cast(Shelf, _Remote(shelf, models))
+def in_workers(pool: ModelPool, models: Sequence[str]) -> ModelPool:
+    """Load `models` now, for workers to inherit, and return a stand-in for `pool` that does its GPU work in one."""
+    return cast(ModelPool, _Remote(pool, models))

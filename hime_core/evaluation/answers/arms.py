@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
+from hime_core.common.text import encodable
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.layouts import Choices, Row
 from hime_core.evaluation.results import ANSWERS, Results
-from hime_core.text import encodable
 
 
 def read_arms(paths: Sequence[Path], read: Callable[[Path], list[Row]], choices: Choices) -> dict[str, list[Row]]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
+from hime_core.common.errors import HimeError
+from hime_core.common.records import FileName, Id, Prose, Record, canonical_id, read_records, refuse_duplicates
 from hime_core.data.datasets import Sample, is_coco, labels, parse_samples
-from hime_core.data.records import FileName, Id, Prose, Record, canonical_id, read_records, refuse_duplicates
-from hime_core.errors import HimeError
 from hime_core.evaluation.answers.arms import answered_by_all, read_arms, scored
 from hime_core.evaluation.chair import Chair
 from hime_core.evaluation.layouts import Choices, Row, read_layout

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from hime_core.data.records import Record, read_lines
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
+from hime_core.common.records import Record, read_lines
 from hime_core.evaluation.answers.arms import answered_by_all, read_arms, scored
 from hime_core.evaluation.benchmark import Question
 from hime_core.evaluation.layouts import Choices, Row, read_layout

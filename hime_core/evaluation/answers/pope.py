@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from hime_core.common.errors import HimeError
+from hime_core.common.files import same_file
 from hime_core.data.datasets import locate_samples
-from hime_core.errors import HimeError
 from hime_core.evaluation.answers.arms import answered_by_all, read_arms, scored
 from hime_core.evaluation.layouts import Choices, Row, read_layout
 from hime_core.evaluation.pope import Pope
 from hime_core.evaluation.pope_questions import as_question, is_question_file, keyed, match, read_questions, with_splits
 from hime_core.evaluation.results import Results
-from hime_core.files import same_file
 
 
 def score_pope(files: Sequence[Path], truth: Sequence[Path], choices: Choices) -> Results:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import Blip2VisionConfig, Blip2VisionModel
 
-from hime_core.errors import HimeError
+from hime_core.common.errors import HimeError
 from hime_core.models.checkpoint import Checkpoint, Weights, read_weights
 from hime_core.models.ports.llama import IMAGE, Port, SeeingLlama, renamed
 

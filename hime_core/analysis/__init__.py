@@ -1,0 +1,1 @@
+"""Looking inside a model: attention, hidden states, HIS and directions."""

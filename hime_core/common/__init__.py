@@ -1,0 +1,1 @@
+"""What every layer uses: errors, files, keys of saved work, progress and sharing work between processes."""

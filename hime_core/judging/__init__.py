@@ -1,0 +1,1 @@
+"""Deciding whether a photo shows the objects that a text names."""

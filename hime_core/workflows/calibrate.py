@@ -1,0 +1,110 @@
+"""From a model and some photos to a tuned profile, in steps that are each done only once."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hime_core.common import distributed
+from hime_core.common.files import PathLike, write_text
+from hime_core.common.journal import Journal
+from hime_core.common.keys import work_key
+from hime_core.common.progress import batches
+from hime_core.common.text import encodable
+from hime_core.data.datasets import Sample
+from hime_core.data.photo_checks import check_photos
+from hime_core.engine.vlm import VLM
+from hime_core.judging.detector import Detector
+from hime_core.methods.grounded import statistics as grounded
+from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.profile import Profile
+from hime_core.workflows.fit import default_style, fit, require_short_pairs
+from hime_core.workflows.tune import split, tune
+
+_LABELS_A_SAVE = 4
+
+
+def with_labels(samples: Sequence[Sample], detector: Callable[[], Detector], work: Path | None = None) -> list[Sample]:
+    """Give each photo without labels the detector's, with what it is unsure of set apart; kept in `work` if given."""
+    if all(sample.objects is not None for sample in samples):
+        return list(samples)
+    finder = detector()
+    journal = Journal(work / f"labels-{work_key(detector=finder)}.jsonl") if work else None
+    known = {line["photo"]: line for line in journal.read()} if journal else {}
+    marks = check_photos(sample.image for sample in samples).readable
+    photos = [marks[s.image].digest if s.objects is None and s.image in marks else None for s in samples]
+    todo = {photo: sample.image for photo, sample in zip(photos, samples, strict=True) if photo and photo not in known}
+    for batch in batches(list(todo), _LABELS_A_SAVE * distributed.world_size(), "Labelling"):
+        found = distributed.gather([(photo, finder.detect(todo[photo])) for photo in distributed.shard(batch)])
+        lines = [
+            {"photo": photo, **{v: sorted(seen.objects(v)) for v in ("present", "unsure")}} for photo, seen in found
+        ]
+        known |= dict(zip(batch, lines, strict=True))
+        if journal:
+            journal.append(lines)
+    return [
+        replace(sample, objects=frozenset(known[photo]["present"]), unsure=frozenset(known[photo]["unsure"]))
+        if photo
+        else replace(sample, objects=sample.objects or frozenset())  # an unreadable photo is left out later
+        for photo, sample in zip(photos, samples, strict=True)
+    ]
+
+
+def write_dataset(samples: Sequence[Sample], path: Path) -> None:
+    """Save labelled samples as our JSON Lines, with photos relative to the file."""
+    lines = [
+        {
+            "image": Path(os.path.relpath(sample.image, path.parent)).as_posix(),
+            "image_id": sample.image_id,
+            "objects": sorted(sample.objects or ()),
+            "unsure": sorted(sample.unsure),
+            "captions": sample.captions,
+            "truthful": sample.truthful,
+            "hallucinated": sample.hallucinated,
+        }
+        for sample in samples
+    ]
+    # A byte of a file name that is not UTF-8 becomes a JSON escape, which reads back as that byte.
+    write_text(path, encodable("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)))
+
+
+def calibrate(
+    vlm: VLM,
+    samples: Sequence[Sample],
+    work: PathLike,
+    method: str | None = None,
+    *,
+    profile: Profile | None = None,
+    detector: Callable[[], Detector] = Detector,
+    vocabulary: Vocabulary | None = None,
+    **search: Any,
+) -> Profile:
+    """Label the photos that need it, split them, fit on most and tune on the rest. `work` lets it resume.
+
+    Given a `profile`, fit nothing and tune it on all the photos. `grounded` is fitted only if it is the method to tune.
+    `search` goes to `tune`.
+    """
+    work, vocabulary, with_grounded = Path(work), vocabulary or coco_vocabulary(), method in (None, "grounded")
+    if profile is None:  # what would stop the fit is found before the photos are labelled
+        require_short_pairs(vlm, samples, [default_style(samples)])
+        if with_grounded:
+            grounded.statistics_device(vlm)
+    else:
+        profile.model.require_same(vlm.identity)
+    checked = check_photos(sample.image for sample in samples)
+    fitting, tuning = ([], checked.keep(samples)) if profile else split(checked.keep(samples))
+    labelled = with_labels([*fitting, *tuning], detector, work)
+    fitting, tuning = labelled[: len(fitting)], labelled[len(fitting) :]
+    if profile is None:
+        key = work_key(model=vlm, photos=fitting, words=vocabulary, grounded=with_grounded and grounded.CHOICES)
+        fitted = work / f"fitted-{key}.safetensors"
+        if not distributed.on_main(fitted.exists):
+            distributed.on_main(
+                partial(fit(vlm, fitting, with_grounded=with_grounded, vocabulary=vocabulary).save, fitted)
+            )
+        profile = distributed.on_main(partial(Profile.load, fitted))
+        profile = replace(profile, provenance=profile.provenance.model_copy(update={"unreadable": checked.problems}))
+    return tune(vlm, profile, tuning, work, method, vocabulary=vocabulary, **search)
