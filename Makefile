@@ -16,12 +16,13 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(PYTHON) -c "import shutil, sys; sys.exit(not shutil.which('chromium'))" || $(VENV_PYTHON) -m playwright install chromium
-	$(VENV_PYTHON) -m pytest
+	$(VENV_PYTHON) -m pytest --numprocesses 2
 
 lint: $(VENV)/.installed-dev
 	$(VENV_PYTHON) -m ruff check .
 	$(VENV_PYTHON) -m ruff format --check .
 	$(VENV_PYTHON) -m mypy
+	$(VENV_PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
 $(VENV)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -13,7 +13,7 @@ from typing import Any
 import typer
 
 from hime_core.common.files import ASSETS
-from tests.browser import chromium, running_app, upload, visit
+from tests.helpers.browser import chromium, running_app, upload, visit
 
 _PHOTO = ASSETS / "examples" / "photographer.jpg"
 # Timed inside the page: from the slider's event until the plot's title, and then a finished caption, follow it.

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from hime_core import VLM, Edit, Sample
-from hime_core.workflows.compare import Decoding
+from hime_core.engine.values import Decoding
 
 
 class PlainRoute:
@@ -40,10 +40,10 @@ class PlainRoute:
     def apply(self, edit: Edit) -> None:
         """Rewrite the copy's weights with a dense projector a layer."""
         self.edited.get_decoder().load_state_dict(self.original.get_decoder().state_dict())
-        for site, (read, write) in edit.factors.items():
+        for site, (read, write, side) in edit.factors.items():
             weight = getattr(self.edited.get_decoder().layers[site.layer].mlp, site.matrix).weight
             projector = (torch.eye(read.shape[1]) - write.T @ read).to(weight.device)
-            weight.copy_(weight.float() @ projector if site.matrix == "up_proj" else projector @ weight.float())
+            weight.copy_(weight.float() @ projector if side == "input" else projector @ weight.float())
 
     @torch.no_grad()
     def fit(self, samples: Sequence[Sample]) -> tuple[torch.Tensor, list[torch.Tensor]]:

@@ -10,8 +10,8 @@ import hime_core as hime
 from hime_core.common import defaults
 from hime_core.common.progress import Bar
 from hime_core.common.records import read_records
+from hime_core.engine.arms import ORIGINAL
 from hime_core.evaluation.manifest import Manifest
-from hime_core.evaluation.results import ORIGINAL
 from hime_core.evaluation.runner import read_answers
 from hime_core.judging.opinions import with_second_opinions
 from hime_core.objects.vocabulary import coco_vocabulary
@@ -27,7 +27,7 @@ def share(name: str, hits: int, total: int) -> None:
 
 def main(data: Path, run: Path, detector: str = defaults.DETECTOR) -> None:
     """Each object counts once a photo. Photos whose `coco_split` is train2017 trained DETR, and are left out."""
-    finder, captions = hime.Detector(detector), read_answers(run)[ORIGINAL]
+    finder, captions = hime.Detector(detector), read_answers(run)[ORIGINAL.name]
     vlm = hime.load(Manifest.load(run).model.name)
     lines = zip(hime.read_dataset(data), read_records(data), strict=True)
     samples = [sample for sample, record in lines if record.value.get("coco_split") != "train2017"]

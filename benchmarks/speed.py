@@ -18,13 +18,17 @@ from benchmarks.plain_route import PlainRoute
 from hime_core.analysis.capture import capture
 from hime_core.common import defaults
 from hime_core.data.pairs import PairBuilder
-from hime_core.engine.forcing import caption_tokens, prefill
+from hime_core.engine.forcing import prefill, teacher_force
+from hime_core.engine.inputs import prompts_for
+from hime_core.engine.values import Decoding
 from hime_core.evaluation.runner import read_answers
+from hime_core.judging.verdicts import by_labels
+from hime_core.methods import METHODS
 from hime_core.objects.vocabulary import coco_vocabulary
-from hime_core.workflows.compare import CaptionMemo, Decoding, write_captions
-from hime_core.workflows.fit import encode_all
+from hime_core.workflows.compare import PhotoCache
 
 JOBS = ["fit", "compare", "evaluate"]
+QUICK = [name for name, method in METHODS.items() if not method.is_slow]
 
 
 def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[float, Any]:
@@ -41,10 +45,10 @@ def row(job: str, plain: float, ours: float, theirs: list[str] | None = None, te
 
 
 def time_fit(vlm: hime.VLM, plain: PlainRoute, paired: list[hime.Sample]) -> None:
-    slow, fast = timed(plain.fit, paired)[0], timed(hime.fit, vlm, paired, with_grounded=False)[0]
+    slow, fast = timed(plain.fit, paired)[0], timed(hime.fit, vlm, paired, methods=QUICK)[0]
     row(f"fit `hime`, a pair (of {len(paired)})", slow / len(paired), fast / len(paired))
     batch = paired[:16]
-    queries = encode_all(vlm, batch, defaults.PROMPT)
+    queries = vlm.encode_all(prompts_for(batch, defaults.PROMPT))
     sides = [s.truthful or "" for s in batch], [s.hallucinated or "" for s in batch]
 
     @torch.no_grad()
@@ -52,7 +56,7 @@ def time_fit(vlm: hime.VLM, plain: PlainRoute, paired: list[hime.Sample]) -> Non
         with vlm.editing():
             prefix = prefill(vlm, queries)
             for texts in sides:
-                prefix.follow(*caption_tokens(vlm, texts))
+                teacher_force(vlm, prefix, texts)
 
     forward, captured = (
         min(timed(work)[0] for _ in range(2)) for work in (bare, partial(capture, vlm, queries, *sides))
@@ -62,13 +66,15 @@ def time_fit(vlm: hime.VLM, plain: PlainRoute, paired: list[hime.Sample]) -> Non
 
 def time_comparisons(vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, photos: list[Path]) -> None:
     edit = profile.edit()
-    memos = {
-        photo: partial(CaptionMemo().captions, write=partial(write_captions, vlm, photo, plain.decoding))
-        for photo in photos
-    }
+    caches = {photo: PhotoCache() for photo in photos}
+
+    def ours(photo: Path, edit: hime.Edit) -> list[str]:
+        compared = hime.compare(vlm, photo, edit, by_labels(()), **plain.decoding._asdict(), cache=caches[photo])
+        return [caption.text for caption in compared.captions]
+
     plain.apply(edit)
     slow, theirs = timed(lambda: [text for photo in photos for text in plain.both(photo)])
-    fast, texts = timed(lambda: [text for memo in memos.values() for text in memo([None, edit])])
+    fast, texts = timed(lambda: [text for photo in photos for text in ours(photo, edit)])
     row("first comparison of a photo", slow / len(photos), fast / len(photos), theirs, texts)
     moves = {
         "slider: half the k": profile.edit(k=max(1, edit.setting.k // 2)),
@@ -77,7 +83,7 @@ def time_comparisons(vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, ph
     for job, moved in moves.items():
         editing = timed(plain.apply, moved)[0]
         slow, theirs = timed(lambda: [plain.caption(plain.edited, photo) for photo in photos])
-        fast, texts = timed(lambda moved: [memo([None, moved])[1] for memo in memos.values()], moved)
+        fast, texts = timed(lambda moved: [ours(photo, moved)[1] for photo in photos], moved)
         row(job, editing + slow / len(photos), fast / len(photos), theirs, texts)
 
 
@@ -116,7 +122,7 @@ def main(
     plain = PlainRoute(vlm, Decoding(defaults.PROMPT, tokens, beams))
     builder = PairBuilder(samples, coco_vocabulary(), len, seed=0)
     paired = [replace(s, **pair._asdict()) for s in samples[photos + plain_photos :] if (pair := builder.swap(s))]
-    profile = hime.fit(vlm, paired[-1:] * 8, with_grounded=False)  # also pays for the process's first calls
+    profile = hime.fit(vlm, paired[-1:] * 8, methods=QUICK)  # also pays for the process's first calls
     vlm.caption(paired[-1].image)
     plain.caption(plain.original, paired[-1].image)
     if vlm.checkpoint.revision and not tiled:

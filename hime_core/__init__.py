@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from hime_core.data.datasets import read_dataset as read_dataset
     from hime_core.data.images import load_image as load_image
     from hime_core.editing.edit import Edit as Edit
+    from hime_core.engine.arms import Arm as Arm
     from hime_core.engine.vlm import VLM as VLM
+    from hime_core.engine.vlm import load as load
     from hime_core.evaluation.chair import Chair as Chair
     from hime_core.evaluation.runner import evaluate as evaluate
     from hime_core.judging.detector import Detector as Detector
-    from hime_core.models.loading import load as load
     from hime_core.profile import Profile as Profile
     from hime_core.profile import shipped_profile as shipped_profile
     from hime_core.workflows.calibrate import calibrate as calibrate
@@ -30,6 +31,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Names resolve on first use, so that scoring and `hime --help` never wait for torch.
 _HOMES = {
+    "Arm": "engine.arms",
     "Chair": "evaluation.chair",
     "Detector": "judging.detector",
     "Edit": "editing.edit",
@@ -43,7 +45,7 @@ _HOMES = {
     "evaluate": "evaluation.runner",
     "export": "workflows.export",
     "fit": "workflows.fit",
-    "load": "models.loading",
+    "load": "engine.vlm",
     "load_image": "data.images",
     "pair_scores": "analysis.inspection",
     "read_dataset": "data.datasets",

@@ -1,9 +1,8 @@
 """A profile: everything that fitting learnt about one model, in one safetensors file."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,33 +10,25 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from hime_core.analysis.his import Array, complement
-from hime_core.analysis.svd import Subspace, random_directions
+from hime_core.analysis.his import Array, LayerScores
 from hime_core.common.defaults import RANK
 from hime_core.common.errors import HimeError, first_line
 from hime_core.common.files import ASSETS, PathLike, staged, usual_permissions
 from hime_core.common.keys import work_key
-from hime_core.editing.edit import Edit, Factors, Site
+from hime_core.editing.edit import Edit, Subspace
 from hime_core.editing.provenance import ModelIdentity, Provenance, Tuned
-from hime_core.editing.settings import METHODS, Method, PairStyle, Setting, untuned
+from hime_core.editing.settings import PairStyle, Setting, Sink, Target, Weighting
+from hime_core.methods import METHODS, PAPER, label
+from hime_core.methods.base import layer_strengths
 from hime_core.models.digests import tensor_digest
 
 FORMAT_VERSION = 1
-GROUNDED_STEP = 2.0  # the first-order drop in its objective at strength 1
-
-
-class LayerScores(NamedTuple):
-    his: Array
-    low: Array
-    high: Array
-
-
-def subspace_name(method: Method, pairs: PairStyle | None = None, sink: str = "keep") -> str:
-    return "/".join(filter(None, (method, pairs, "without-sink" if sink == "drop" else None)))
 
 
 @dataclass(frozen=True, eq=False)
 class Profile:
+    """All that fitting and tuning learnt about one model. Edits are cut from it."""
+
     provenance: Provenance
     scores: dict[PairStyle, LayerScores] = field(repr=False)
     subspaces: dict[str, Subspace] = field(repr=False)
@@ -56,88 +47,89 @@ class Profile:
         return self.scores[self.pair_styles[0]].his
 
     @property
-    def his_complement(self) -> Array:
-        return complement(self.his)
+    def methods(self) -> list[str]:
+        """The names of those that it was fitted for."""
+        return [name for name, m in METHODS.items() if m.stored_names(self.pair_styles) <= self.subspaces.keys()]
 
     @property
-    def methods(self) -> list[Method]:
-        return [method for method in METHODS if method != "grounded" or method in self.subspaces]
-
-    @property
-    def default_method(self) -> Method:
+    def default_method(self) -> str:
         """The tuned method that hallucinated least among those that beat the original; else the first one."""
-        winners = {
-            m: tuned.measured.edited["chair_i"] or 0.0
-            for m, tuned in self.provenance.tuned.items()
-            if tuned.beats_original
-        }
-        return min(winners, key=winners.__getitem__, default=self.methods[0])
+        tuned = self.provenance.tuned
+        winners = [name for name in self.methods if name in tuned and tuned[name].beats_original]
+        return min(winners, key=lambda name: tuned[name].measured.edited.get("chair_i") or 0, default=self.methods[0])
 
     def setting(self, method: str | None = None, *, paper: bool = False, **changes: Any) -> Setting:
-        """The method's tuned setting, or with `paper` its published one, with `changes` that are not None."""
-        name = method or ("hime" if paper else self.default_method)
+        """The setting that `edit` would use with these arguments, checked against what the profile holds."""
+        name = method or (PAPER if paper else self.default_method)
         if name not in self.methods:
             remedy = "; fit a profile on labelled photos to get it" if name in METHODS else ""
             raise HimeError(f"The profile has {', '.join(self.methods)}, but no method {name!r}{remedy}.")
         tuned = None if paper else self.provenance.tuned.get(name)
-        setting = (tuned.setting if tuned else untuned(name, self.model.depth, self.model.family)).but(**changes)
-        setting = setting.but(pairs=setting.pairs or self.pair_styles[0])
-        rank = self.subspace(setting).read.shape[1]
+        setting = (tuned.setting if tuned else METHODS[name].default(self.model)).but(**changes)
+        setting = setting.but(method=name, pairs=setting.pairs or self.pair_styles[0])
+        for option, allowed in (("target", METHODS[name].targets), ("sink", METHODS[name].sinks)):
+            if getattr(setting, option) not in allowed:
+                raise HimeError(f"The {option} of `{name}` must be `{'` or `'.join(allowed)}`.")
+        rank = self.rank(setting)
         if changes.get("k") is None:
             setting = setting.but(k=min(setting.k, rank))
         if setting.k > rank:
             raise HimeError(f"k is {setting.k}, but the profile holds {rank} directions a layer; use {rank} or fewer.")
         if setting.layers[1] > self.model.depth:
             raise HimeError(f"The layers end at {setting.layers[1]}, but the model has only {self.model.depth}.")
-        if name == "grounded" and setting.target != "down":
-            raise HimeError("`grounded` edits down_proj alone, so its target must be `down`.")
         return setting
 
     def subspace(self, setting: Setting) -> Subspace:
         if setting.pairs not in self.scores:
             raise HimeError(f"The profile has no {setting.pairs} pairs, only {', '.join(self.pair_styles)}.")
-        if setting.sink == "drop" and setting.method != "hime":
-            raise HimeError("Only `hime` pools by attention, so only it can drop the sink token.")
-        if setting.method == "random":
-            return self._random
-        pairs = None if setting.method == "grounded" else setting.pairs
-        return self.subspaces[subspace_name(setting.method, pairs, setting.sink)]
+        return METHODS[setting.method].subspace(setting, self.subspaces, self.provenance)
+
+    def rank(self, setting: Setting) -> int:
+        """The largest k that this setting could have."""
+        return self.subspace(setting).read.shape[1]
 
     def strengths(self, setting: Setting) -> Array:
-        """The strength that each layer of the model gets: 0 outside the range."""
-        weights = complement(self.scores[setting.pairs or self.pair_styles[0]].his)
-        strengths = np.zeros(self.model.depth)
-        chosen = slice(*setting.layers)
-        strengths[chosen] = setting.strength * (weights[chosen] if setting.weighting == "his" else 1.0)
-        return strengths
+        return layer_strengths(setting, self.scores[setting.pairs or self.pair_styles[0]].his)
 
-    def edit(self, method: str | None = None, *, paper: bool = False, **changes: Any) -> Edit:
-        """Cut an edit. `changes` are k, layers, strength, weighting, pairs, target and sink."""
-        setting = self.setting(method, paper=paper, **changes)
-        subspace, strengths, k = self.subspace(setting), self.strengths(setting), setting.k
-        if setting.method == "grounded" and strengths.any():
-            # Each direction lowers the objective by its squared singular value, to first order.
-            drop = strengths @ subspace.values[:, :k].double().square().sum(1).numpy()
-            if not drop > 0:
-                raise HimeError("The profile's `grounded` directions are empty in these layers; fit it again.")
-            strengths *= GROUNDED_STEP * setting.strength / drop
-        factors = {}
-        for layer in np.flatnonzero(strengths).tolist():
-            pair = Factors(subspace.read[layer, :k].clone(), float(strengths[layer]) * subspace.written[layer, :k])
-            if not pair.write.isfinite().all():
-                raise HimeError(f"The profile gives an edit that is not finite in layer {layer}; fit it again.")
-            factors[Site(layer, "down_proj")] = pair
-            if setting.target == "both":
-                factors[Site(layer, "up_proj")] = pair
-        tuned = self.provenance.tuned.get(setting.method)
-        measured = tuned.measured if tuned and tuned.setting.label == setting.label else None
-        return Edit(setting, self.model, factors, measured, self.provenance.photos)
+    def edit(
+        self,
+        method: str | None = None,
+        *,
+        paper: bool = False,
+        k: int | None = None,
+        layers: range | tuple[int, int] | str | None = None,
+        strength: float | None = None,
+        weighting: Weighting | None = None,
+        pairs: PairStyle | None = None,
+        target: Target | None = None,
+        sink: Sink | None = None,
+    ) -> Edit:
+        """Cut an edit, which takes milliseconds. Whatever is not given is as in the method's tuned setting.
+
+        Args:
+            method: By default the one that did best in tuning.
+            paper: Start from the method's published setting, and by default from the paper's method.
+            k: How many directions to edit in each layer.
+            layers: Such as `range(20, 32)` or "20:32": counted from 0, and without the last.
+            strength: 0 is the original model.
+            weighting: "his" scales each layer by its HIS complement, and "uniform" does not.
+            pairs: The pair style whose HIS and directions to use.
+            target: "both" edits up_proj and down_proj, and "down" only the latter.
+            sink: "drop" leaves the first token out of the paper's pooling.
+        """
+        choices = {"weighting": weighting, "pairs": pairs, "target": target, "sink": sink}
+        setting = self.setting(method, paper=paper, k=k, layers=layers, strength=strength, **choices)
+        his, tuned = self.scores[setting.pairs or self.pair_styles[0]].his, self.provenance.tuned.get(setting.method)
+        factors = METHODS[setting.method].factors(setting, self.subspace(setting), his)
+        measured = tuned.measured if tuned and label(tuned.setting) == label(setting) else None
+        return Edit(label(setting), setting, self.model, factors, measured, self.provenance.photos)
 
     def with_tuned(self, tuned: Tuned) -> "Profile":
         update = {"tuned": {**self.provenance.tuned, tuned.setting.method: tuned}}
         return replace(self, provenance=self.provenance.model_copy(update=update))
 
     def save(self, path: PathLike) -> None:
+        """Write one safetensors file, whole or not at all."""
         metadata = {"hime_profile": str(FORMAT_VERSION), "provenance": self.provenance.model_dump_json()}
         with staged(path) as draft, usual_permissions(draft):
             try:
@@ -159,13 +151,13 @@ class Profile:
 
     @classmethod
     def load(cls, path: PathLike) -> "Profile":
+        """Read a saved profile. Raises HimeError for one that is damaged or from a newer release."""
         provenance = read_provenance(path)
         depth, width = provenance.model.depth, provenance.model.width
-        names = [name for style in provenance.pairs for name in pair_subspaces(style)]
+        known = sorted(name for method in METHODS.values() for name in method.stored_names(list(provenance.pairs)))
         try:
             with safe_open(path, "pt") as file:
-                if "grounded:read" in file.keys():  # noqa: SIM118 (not a dict)
-                    names.append("grounded")
+                names = [name for name in known if f"{name}:read" in file.keys()]  # noqa: SIM118 (not a dict)
                 scores = {s: LayerScores(*_read(file, f"his/{s}", 3, depth).double().numpy()) for s in provenance.pairs}
                 subspaces = {name: _read_subspace(file, name, depth, width) for name in names}
             if not scores or depth < 1:
@@ -177,15 +169,6 @@ class Profile:
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for subspace in self.subspaces.values() for part in subspace if part is not None)
-
-    @cached_property
-    def _random(self) -> Subspace:
-        return random_directions(self.model.depth, self.model.width, self.provenance.seed % 2**32)
-
-
-def pair_subspaces(style: PairStyle) -> list[str]:
-    """In the order of capture's poolings."""
-    return [subspace_name("hime", style), subspace_name("hime", style, "drop"), subspace_name("nullu", style)]
 
 
 def _read(file: Any, name: str, *shape: int) -> torch.Tensor:
@@ -201,8 +184,9 @@ def _read_subspace(file: Any, name: str, depth: int, width: int) -> Subspace:
     _, rank = file.get_slice(f"{name}:values").get_shape()
     if not 1 <= rank <= RANK:
         raise ValueError(f"{name} has {rank} directions a layer, not from 1 to {RANK}")
+    oblique = f"{name}:write" in file.keys()  # noqa: SIM118 (not a dict)
     read, values = _read(file, f"{name}:read", depth, rank, width), _read(file, f"{name}:values", depth, rank)
-    write = _read(file, f"{name}:write", depth, rank, width).float() if name == "grounded" else None
+    write = _read(file, f"{name}:write", depth, rank, width).float() if oblique else None
     return Subspace(read.float(), values.float(), write)
 
 

@@ -8,12 +8,13 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader
 
 from hime_core.data.images import load_image
+from hime_core.methods import METHODS
 from hime_ui.wording import interval, number
 
 TEMPLATES = Path(__file__).with_name("templates")
 
 environment = Environment(loader=FileSystemLoader(TEMPLATES), autoescape=True)
-environment.globals |= {"number": number, "interval": interval}
+environment.globals |= {"number": number, "interval": interval, "methods": METHODS}
 parts: Any = environment.get_template("parts.jinja").module
 
 

@@ -2,6 +2,7 @@
 
 from hime_core.editing.provenance import Measurement, Tuned
 from hime_core.evaluation.intervals import Difference
+from hime_core.methods import label
 
 SIGNS = {"present": "✓", "hallucinated": "✗", "unsure": "?"}
 
@@ -32,7 +33,7 @@ def effect(measured: Measurement) -> str:
 
 def outcome(tuned: Tuned) -> str:
     opening = "Best setting" if tuned.beats_original else "No setting beats the original without a cost. The closest"
-    return f"{opening}: {tuned.setting.label}. {effect(tuned.measured)}"
+    return f"{opening}: {label(tuned.setting)}. {effect(tuned.measured)}"
 
 
 def left_out(problems: list[str]) -> str:

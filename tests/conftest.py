@@ -1,27 +1,15 @@
-import json
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from browser import chromium, running_app
-from PIL import Image
+from made_up import write_dataset
 from tiny_models import save_tiny_detector, save_tiny_model
 
 import hime_core as hime
+from hime_core.methods import METHODS
 from hime_ui.cli.main import main
-
-LABELS = [
-    ["dog", "frisbee"],
-    ["cat", "couch"],
-    ["person", "umbrella"],
-    ["pizza", "fork", "dining table"],
-    ["car", "person"],
-    ["apple"],
-    ["bed", "book"],
-    ["elephant"],
-]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,7 +17,24 @@ def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HIME_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HIME_DTYPE", "float32")  # a random model is all near-ties, which bf16 breaks by chance
+        if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, as has whatever it starts
+            patch.setenv("OMP_NUM_THREADS", "1")
+            torch.set_num_threads(1)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_silent_fallback(caplog):
+    """A broken fast engine would otherwise pass every test, by giving way to the plain one."""
+    yield
+    assert not [record for record in caplog.get_records("call") if "plain engine" in record.getMessage()]
+
+
+@pytest.fixture
+def one_candidate(monkeypatch):
+    """Tuning tries only each method's starting setting."""
+    for method in METHODS.values():
+        monkeypatch.setattr(type(method), "search_axes", lambda *arguments: [[]])
 
 
 @pytest.fixture(scope="session")
@@ -37,32 +42,6 @@ def reference_data():
     if "HIME_TEST_DATA" not in os.environ:
         pytest.skip("HIME_TEST_DATA does not name a folder with coco/ and reference/")
     return Path(os.environ["HIME_TEST_DATA"])
-
-
-def write_lines(path, lines):
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
-    return path
-
-
-def write_dataset(folder, seed, count=8):
-    """Blotchy photos of different sizes, with labels, a human caption and a pair."""
-    rng, lines = np.random.default_rng(seed), []
-    for index in range(count):
-        objects = LABELS[index % len(LABELS)]
-        blotches = Image.fromarray(rng.integers(0, 256, (6, 6, 3), dtype=np.uint8))
-        blotches.resize((60 + 30 * (index % 3), 60 + 30 * (index % 2))).save(folder / f"photo{index}.png")
-        truthful = f"The image shows a {' and a '.join(objects)}."
-        lines.append(
-            {
-                "image": f"photo{index}.png",
-                "image_id": 100 * seed + index,
-                "objects": objects,
-                "captions": [truthful],
-                "truthful": truthful,
-                "hallucinated": truthful.replace(objects[0], ["kite", "traffic light", "vase and a cup"][index % 3]),
-            }
-        )
-    return write_lines(folder / "photos.jsonl", lines)
 
 
 @pytest.fixture(scope="session")

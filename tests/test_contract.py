@@ -1,5 +1,6 @@
 """Every family, loaded from a folder as a user would, against the plain float64 reference."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,9 +13,11 @@ from tiny_ports import PORTS, save_tiny_port
 
 import hime_core as hime
 from hime_core.analysis.capture import capture
-from hime_core.editing.settings import METHODS
-from hime_core.engine.forcing import caption_tokens, prefill
+from hime_core.editing.edit import Factors, Site
+from hime_core.engine.forcing import teacher_force
+from hime_core.engine.generate import Engine
 from hime_core.evaluation.runner import read_answers
+from hime_core.methods import METHODS
 from hime_core.models.checkpoint import find_checkpoint
 
 TOKENS = 8
@@ -35,13 +38,13 @@ def family(request, samples, tmp_path_factory):
 def dense_operators(edit):
     return {
         site.layer: torch.eye(WIDTH, dtype=torch.float64) - write.double().T @ read.double()
-        for site, (read, write) in edit.factors.items()
+        for site, (read, write, _) in edit.factors.items()
     }
 
 
 def caption_logits(vlm, sample, edit):
     with vlm.editing([edit]):
-        hidden = prefill(vlm, [vlm.encode(sample.image)]).follow(*caption_tokens(vlm, [sample.truthful]))
+        hidden = teacher_force(vlm, [vlm.encode(sample.image)], [sample.truthful]).hidden
         return vlm.model.get_output_embeddings()(hidden)[0].double().cpu()
 
 
@@ -110,7 +113,7 @@ def test_batched_captions_equal_plain_single_runs(family, samples, beams, method
 def test_each_row_decodes_under_its_own_edit(family, samples, beams):
     vlm, photo = family.vlm, samples[1].image
     edits = [None, *(family.profile.edit(method=m, k=k, weighting="uniform") for m, k in [("hime", 8), ("nullu", 2)])]
-    together = vlm.generate([vlm.encode(photo)] * 3, edits, TOKENS, beams)
+    together = [generation.text for generation in vlm.generate([vlm.encode(photo)] * 3, edits, TOKENS, beams)]
     assert together == [vlm.caption(photo, edit=edit, max_new_tokens=TOKENS, num_beams=beams) for edit in edits]
     assert together[0] == family.plain.caption(photo, TOKENS, beams)
 
@@ -119,7 +122,7 @@ def test_drafts_change_no_caption(family, samples):
     vlm, query = family.vlm, family.vlm.encode(samples[0].image)
     edit = family.profile.edit(method="random", k=2, strength=0.3, weighting="uniform")
     original, edited = vlm.generate([query] * 2, [None, edit], 3 * TOKENS)
-    for drafts in ([original], [edited], ["a dog", edited[:20] + original]):
+    for drafts in ([original], [edited], [replace(edited, tokens=edited.tokens[:9] + original.tokens), original]):
         assert vlm.generate([query], [edit], 3 * TOKENS, drafts=drafts) == [edited]
 
 
@@ -129,20 +132,24 @@ def test_steps_of_fixed_shape_change_no_caption(family, samples, monkeypatch):
     queries = [vlm.encode(sample.image, "Say " + "more " * n) for n in (0, 3) for sample in samples[:2]]
 
     def captions(recorder):
-        monkeypatch.setattr(vlm, "_recorder", recorder)
+        monkeypatch.setattr(vlm.engine, "recorder", recorder)
         texts = vlm.generate(queries[1:3], [None, edit], 2 * TOKENS) + vlm.generate(queries, [edit], TOKENS)
         texts += vlm.generate(queries[1:3], [edit], TOKENS, num_beams=3)
-        return texts + vlm.generate(queries[2:3], [edit], 2 * TOKENS, drafts=[texts[1][:25], texts[0]])
+        return texts + vlm.generate(
+            queries[2:3], [edit], 2 * TOKENS, drafts=[replace(texts[1], tokens=texts[1].tokens[:9]), texts[0]]
+        )
 
-    assert captions(vlm._recorder or SimpleNamespace(replayer=lambda step: iter(step, None))) == captions(None)
+    assert captions(vlm.engine.recorder or SimpleNamespace(replayer=lambda step: iter(step, None))) == captions(None)
 
 
 def test_photos_seen_together_have_the_features_they_have_alone(family, samples):
     encoder = family.vlm.encoder
     photos = [encoder._process(sample.image, "Hi") for sample in samples]
-    together = encoder._see(photos)
+    together = encoder._run_vision_tower(photos)
     for photo in photos:
-        torch.testing.assert_close(together[photo.key], encoder._see([photo])[photo.key], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            together[photo.key], encoder._run_vision_tower([photo])[photo.key], atol=1e-4, rtol=1e-4
+        )
 
 
 def test_an_evaluation_holds_every_methods_captions(family, held_out_file, tmp_path):
@@ -159,7 +166,7 @@ def test_questions_that_share_a_photo_get_the_answers_they_get_alone(family, sam
     vlm, edit = family.vlm, family.profile.edit(method="random", k=8, weighting="uniform")
     prompts = ["Is there a dog?", "Is there a very long traffic light in the image?"]
     queries = [vlm.encode(sample.image, prompt) for prompt in prompts for sample in samples[:3]]
-    assert vlm.answer(queries, edit, TOKENS) == [vlm.answer([query], edit, TOKENS)[0] for query in queries]
+    assert next(vlm.answer(queries, [edit], TOKENS)) == [vlm.generate([query], [edit], TOKENS)[0] for query in queries]
 
 
 @pytest.mark.parametrize("beams", [1, 2])
@@ -170,7 +177,7 @@ def test_prompts_read_in_chunks_and_once_for_all_edits_change_no_answer(family, 
     edits = [None, *(family.profile.edit("random", k=8, layers=(first, 3), weighting="uniform") for first in (2, 1))]
     alone = [[vlm.generate([query] * 2, [edit] * 2, TOKENS, beams)[0] for query in queries] for edit in edits]
     monkeypatch.setattr("hime_core.engine.fast.prompts._CPU_TOKENS", 2 * len(queries[-1]))
-    assert list(vlm.answer_under_each(queries, edits, TOKENS, beams)) == alone
+    assert list(vlm.answer(queries, edits, TOKENS, beams)) == alone
 
 
 def test_an_edit_touches_only_the_decoder_and_leaves_nothing_behind(family):
@@ -205,3 +212,39 @@ def test_exports_give_the_edited_logits_without_our_code(family, samples, tmp_pa
     before, after = (find_checkpoint(folder).weights() for folder in (vlm.checkpoint.folder, tmp_path / "merged"))
     assert {name: t.shape for name, t in before.items()} == {name: t.shape for name, t in after.items()}
     assert sum(not torch.equal(before[name], after[name]) for name in before) == len(edit.factors)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_the_plain_engine_gives_the_fast_ones_answers_and_captures(family, samples, monkeypatch, beams):
+    vlm, edits = family.vlm, [None, family.profile.edit("grounded"), family.profile.edit("hime", weighting="uniform")]
+    queries = [vlm.encode(sample.image, "Say " + "more " * n) for n, sample in enumerate(samples[:3])]
+
+    def results():
+        answers = [*vlm.answer(queries, edits, TOKENS, beams), vlm.generate(queries, edits, TOKENS, beams)]
+        return answers, capture(vlm, queries, [sample.truthful for sample in samples[:3]])[0].features
+
+    fast = results()
+    monkeypatch.setattr(vlm, "engine", Engine(vlm))
+    answers, features = results()
+    assert answers == fast[0]
+    torch.testing.assert_close(features, fast[1], atol=1e-4, rtol=0)
+
+
+def test_any_linear_map_can_be_edited_on_either_side_live_and_in_both_exports(family, samples, tmp_path):
+    vlm, sample, generator = family.vlm, samples[1], torch.Generator().manual_seed(0)
+    dense, factors = family.plain.edited({}, up=False), {}
+    maps = [("self_attn.o_proj", "input"), ("self_attn.q_proj", "output"), ("mlp.gate_proj", "output")]
+    for rank, (path, side) in enumerate([*maps, ("mlp.down_proj", "input")], start=1):
+        weight = dense.model.get_decoder().layers[1].get_submodule(path).weight
+        read, write = 0.15 * torch.randn(2, rank, weight.shape[side == "input"], generator=generator)
+        factors[Site(1, path.partition(".")[2])] = Factors(read, write, side)
+        n = torch.eye(read.shape[1], dtype=torch.float64) - write.double().T @ read.double()
+        weight.data = weight.data @ n if side == "input" else n @ weight.data
+    edit = replace(family.profile.edit(), factors=factors)
+    ours, merged = caption_logits(vlm, sample, edit), Plain(hime.export(vlm, edit, tmp_path / "merged", "merged"), {})
+    adapted = Plain(vlm.checkpoint.folder, vlm.identity.image_settings)
+    adapted.model = PeftModel.from_pretrained(adapted.model, hime.export(vlm, edit, tmp_path / "lora"))
+    for plain in (dense, merged, adapted):
+        logits = plain.model(**plain.inputs(sample.image, sample.truthful)).logits[0, -len(ours) :].detach()
+        torch.testing.assert_close(ours, logits, atol=1e-3, rtol=1e-3)
+    assert not torch.allclose(ours, caption_logits(vlm, sample, None), atol=1e-2)

@@ -25,7 +25,7 @@ def test_a_released_profile_gives_the_edits_that_it_gave():
     for method, then in expected.items():
         edit = profile.edit(method)
         norms = {f"{site.layer}.{site.matrix}": float((f.write.T @ f.read).norm()) for site, f in edit.factors.items()}
-        assert (edit.setting.label, norms) == (then["label"], pytest.approx(then["norms"], abs=1e-4))
+        assert (edit.label, norms) == (then["label"], pytest.approx(then["norms"], abs=1e-4))
 
 
 def holds(new, old):

@@ -5,7 +5,7 @@ attention map is reduced to a histogram and column sums before the next layer ru
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from hime_core.common.defaults import MAX_PAIR_CHARACTERS, MAX_PAIR_TOKENS
 from hime_core.common.errors import HimeError
 from hime_core.engine.attention_maps import Reduced, reducing
-from hime_core.engine.forcing import caption_tokens, prefill
+from hime_core.engine.forcing import prefill, teacher_force
 from hime_core.engine.inputs import Query
 from hime_core.engine.vlm import VLM
 
@@ -56,21 +56,20 @@ def rows_to_capture(vlm: VLM, tokens: int) -> int:
 @torch.no_grad()
 def capture(vlm: VLM, queries: Sequence[Query], *sides: Sequence[str]) -> list[Capture]:
     """For each list in `sides`, capture its captions, the nth one following the nth query."""
+    prompt: dict[int, _Rows] = {}
+    captures, layers = [], list[tuple[torch.Tensor, torch.Tensor]]()
+
+    def watch_captions(mask: torch.Tensor) -> AbstractContextManager[None]:
+        keys = torch.cat([prefix.mask, mask], dim=1)
+        return _watching(vlm, mask, keys, partial(_join, layers, prompt, keys))
+
     with vlm.editing():
-        prompt: dict[int, _Rows] = {}
-        tokens = [caption_tokens(vlm, texts) for texts in sides]
-        lengths = torch.tensor([len(query) for query in queries], device=vlm.device)
-        prompt_mask = torch.arange(max(map(len, queries)), 0, -1, device=vlm.device) <= lengths[:, None]
-        with _watching(vlm, prompt_mask, prompt_mask, prompt.__setitem__):
-            prefix = prefill(vlm, queries)
-        captures = []
-        for ids, mask in tokens:
-            keys = torch.cat([prompt_mask, mask], dim=1)
-            layers: list[tuple[torch.Tensor, torch.Tensor]] = []
-            with _watching(vlm, mask, keys, partial(_join, layers, prompt, keys)):
-                prefix.follow(ids, mask)
+        prefix = prefill(vlm, queries, lambda mask: _watching(vlm, mask, mask, prompt.__setitem__))
+        for captions in sides:
+            teacher_force(vlm, prefix, captions, watch_captions)
             counts, features = zip(*layers, strict=True)
             captures.append(Capture(torch.stack(counts, 1), torch.stack(features, 2)))
+            layers.clear()
     return [_checked(found) for found in captures]
 
 
@@ -114,7 +113,7 @@ def _watching(
     def after_layer(index: int, module: Any, args: Any, output: torch.Tensor) -> None:
         receive(index, _Rows(reduced[0], reduced[1], output.masked_fill(~rows[:, :, None], 0.0)))
 
-    with reducing(vlm.decoder.config, rows[:, :, None] & keys[:, None, :]), ExitStack() as undo:
+    with reducing(vlm, rows[:, :, None] & keys[:, None, :]), ExitStack() as undo:
         for index, layer in enumerate(vlm.layers):
             undo.enter_context(layer.self_attn.register_forward_hook(after_attention))
             undo.enter_context(layer.register_forward_hook(partial(after_layer, index)))

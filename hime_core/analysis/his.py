@@ -5,11 +5,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-BINS = 100
+from hime_core.common.defaults import BINS as BINS
+
 SMOOTHING = 1.0  # added to every bin's count
 RESAMPLES = 1000
 
 Array = NDArray[np.float64]
+
+
+class LayerScores(NamedTuple):
+    his: Array  # (layers,)
+    low: Array  # the ends of its 95% interval
+    high: Array
 
 
 class PairScores(NamedTuple):

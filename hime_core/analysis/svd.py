@@ -1,26 +1,15 @@
 """Each layer's leading directions, and the random ones that serve as their control."""
 
-from typing import NamedTuple
+from functools import lru_cache
 
 import numpy as np
 import torch
 
 from hime_core.common.defaults import RANK
+from hime_core.editing.edit import Subspace
 
 _SEARCHED = 4 * RANK
 _ITERATIONS = 6
-
-
-class Subspace(NamedTuple):
-    """Directions in order of importance, so that any k is a slice."""
-
-    read: torch.Tensor  # (layers, rank, width)
-    values: torch.Tensor  # (layers, rank) singular values
-    write: torch.Tensor | None = None  # None for an orthogonal projector, which writes what it reads
-
-    @property
-    def written(self) -> torch.Tensor:
-        return self.read if self.write is None else self.write
 
 
 def leading_directions(differences: torch.Tensor, device: torch.device) -> Subspace:
@@ -46,6 +35,7 @@ def top_singular(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torc
     return u[:RANK] @ basis.T, values[:RANK], v.T[:RANK] @ across.T
 
 
+@lru_cache(maxsize=2)
 def random_directions(depth: int, width: int, seed: int) -> Subspace:
     noise = np.random.RandomState(seed).standard_normal((depth, width, min(RANK, width)))  # a frozen generator
     directions = torch.linalg.qr(torch.from_numpy(noise).float()).Q.mT.contiguous()

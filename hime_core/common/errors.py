@@ -1,10 +1,13 @@
 """The one exception that stands for a mistake the user can mend."""
 
 import errno
+import logging
 
 from pydantic import ValidationError
 
 from hime_core.common.text import printable
+
+log = logging.getLogger("hime")
 
 
 class HimeError(ValueError):

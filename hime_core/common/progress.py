@@ -1,7 +1,7 @@
 """Progress on standard error, and to a listener such as the app."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,13 +20,6 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
-
-
-def relaying(convert: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    """Pass results so far through `convert` on their way to the listener."""
-    if (outer := _listener.get()) is None:
-        return nullcontext()
-    return listening(lambda message, so_far: outer(message, None if so_far is None else convert(so_far)))
 
 
 def announce(message: str, so_far: Any = None) -> None:

@@ -1,13 +1,12 @@
 """Opening every photo before a long run, so that a broken one is reported at once and stops nothing later."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from hime_core.common.errors import HimeError
+from hime_core.common.errors import HimeError, log
 from hime_core.common.keys import file_digest
 from hime_core.common.progress import batches
 from hime_core.data.datasets import Sample
@@ -43,5 +42,5 @@ def _examine(path: Path, digest: str) -> PhotoHashes | str:
     try:
         return PhotoHashes(digest, perceptual_hash(path))
     except HimeError as error:
-        logging.getLogger("hime").warning("Left out: %s", error)
+        log.warning("Left out: %s", error)
         return str(error)

@@ -1,87 +1,74 @@
-"""An edit as a plain value, and applying it through hooks that leave the weights alone."""
+"""An edit as a plain value, and the directions that it is cut from."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
-
-import torch
-from torch.nn.utils.rnn import pad_sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from hime_core.editing.provenance import CalibrationPhoto, Measurement, ModelIdentity
 from hime_core.editing.settings import Setting
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+type Side = Literal["input", "output"]
+
+
+class Subspace(NamedTuple):
+    """Each layer's directions in order of importance, so that any k is a slice."""
+
+    read: "Tensor"  # (layers, rank, width)
+    values: "Tensor"  # (layers, rank) singular values
+    write: "Tensor | None" = None  # like `read`; None for an orthogonal projector, which writes what it reads
+
+    @property
+    def written(self) -> "Tensor":
+        return self.read if self.write is None else self.write
+
 
 class Site(NamedTuple):
     layer: int
-    matrix: Literal["up_proj", "down_proj"]
+    matrix: str  # any linear map of a decoder layer, such as down_proj or o_proj
 
 
 class Factors(NamedTuple):
-    """`N = I - write.T @ read`, each of shape (k, width). The edited weights are `W_up @ N` and `N @ W_down`."""
+    """The operator `N = I - write.T @ read`. On a map's input its weight becomes `W @ N`, and on its output `N @ W`."""
 
-    read: torch.Tensor
-    write: torch.Tensor
+    read: "Tensor"  # (k, width of that side)
+    write: "Tensor"
+    side: Side = "output"
+
+    def delta(self, weight: "Tensor") -> tuple["Tensor", "Tensor"]:
+        """Thin matrices (out, k) and (k, in) whose product, added to `weight`, is the edited weight."""
+        weight = weight.to(self.read)
+        return (-weight @ self.write.T, self.read) if self.side == "input" else (-self.write.T, self.read @ weight)
 
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """A rank-k change to some MLP matrices. With no factors it is the original model."""
+    """A low-rank change to some linear maps of a model's decoder. With no factors it is the original model."""
 
-    setting: Setting
+    label: str  # the setting in words
+    setting: Setting = field(repr=False)
     model: ModelIdentity = field(repr=False)
     factors: dict[Site, Factors] = field(repr=False)
     measured: Measurement | None = field(default=None, repr=False)
     fitted_on: Sequence[CalibrationPhoto] = field(default=(), repr=False)
 
+    @property
+    def rank(self) -> int:
+        return max((len(factors.read) for factors in self.factors.values()), default=0)
+
     @cached_property
     def digest(self) -> str:
-        """Equal for edits with equal matrices."""
-        digest = hashlib.sha256(repr(sorted(self.factors)).encode())
-        for site in sorted(self.factors):
-            for side in self.factors[site]:
-                digest.update(side.numpy().tobytes())
+        return self.digest_of(self.factors)
+
+    @staticmethod
+    def digest_of(factors: dict[Site, Factors]) -> str:
+        """Equal for equal matrices. Run folders record it, so it leaves out a side that is the paper's for its map."""
+        digest = hashlib.sha256(repr(sorted(factors)).encode())
+        for site, (read, write, side) in sorted(factors.items()):
+            usual = (side == "input") == (site.matrix == "up_proj")
+            digest.update(read.numpy().tobytes() + write.numpy().tobytes() + (b"" if usual else side.encode()))
         return digest.hexdigest()[:16]
-
-    def delta(self, site: Site, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Thin matrices (out, k) and (k, in) whose product, added to `weight`, is the edited weight."""
-        read, write = self.factors[site]
-        weight = weight.to(read)
-        return (-weight @ write.T, read) if site.matrix == "up_proj" else (-write.T, read @ weight)
-
-
-@contextmanager
-def applied(layers: Any, edits: Sequence[Edit | None]) -> Iterator[None]:
-    """Apply `edits` inside the block. The batch is shared evenly between them, so beams follow their row."""
-    with ExitStack() as hooks:
-        for site in {site for edit in edits if edit for site in edit.factors}:
-            module = getattr(layers[site.layer].mlp, site.matrix)
-            factors = _stack([edit.factors.get(site) if edit else None for edit in edits], module.weight.device)
-            if site.matrix == "up_proj":
-                hooks.enter_context(module.register_forward_pre_hook(partial(_before_up, factors)))
-            else:
-                hooks.enter_context(module.register_forward_hook(partial(_after_down, factors)))
-        yield
-
-
-def _stack(rows: list[Factors | None], device: torch.device) -> Factors:
-    """One tensor for all edits; zero rows pad the smaller ranks and stand for the original."""
-    nothing = next(row for row in rows if row).read[:0]
-    sides = zip(*(row or (nothing, nothing) for row in rows), strict=True)
-    return Factors(*(pad_sequence(list(side), batch_first=True).to(device) for side in sides))
-
-
-def _removed(factors: Factors, x: torch.Tensor) -> torch.Tensor:
-    grouped = x.reshape(len(factors.read), -1, x.shape[-1]).to(factors.read.dtype)
-    return (grouped @ factors.read.mT @ factors.write).view(x.shape)
-
-
-def _before_up(factors: Factors, module: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
-    return (args[0] - _removed(factors, args[0])).to(args[0].dtype)
-
-
-def _after_down(factors: Factors, module: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
-    product = output if module.bias is None else output - module.bias  # N @ W leaves the bias as it is
-    return (output - _removed(factors, product)).to(output.dtype)

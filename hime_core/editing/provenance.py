@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from hime_core.common.errors import HimeError
 from hime_core.common.records import Items, Table
-from hime_core.editing.settings import Method, PairStyle, Setting
+from hime_core.editing.settings import PairStyle, Setting
 
 
 class ModelIdentity(BaseModel):
@@ -68,4 +68,4 @@ class Provenance(BaseModel):
     pairs: Table[PairStyle, int]  # how many of each style; the first style is the default
     choices: dict[str, Any]  # how each open point of the method was settled
     seed: int
-    tuned: Table[Method, Tuned] = {}
+    tuned: Table[str, Tuned] = {}  # by method

@@ -1,35 +1,32 @@
 """Attention that also reduces its head-mean map to a histogram and column sums, which is all that capture keeps."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from hime_core.analysis.his import BINS
-from hime_core.common.errors import first_line
-from hime_core.engine.fast.attention import attending
+from hime_core.common.defaults import BINS
 
 Reduced = tuple[torch.Tensor, torch.Tensor]  # (rows, bins) counts, and the (rows, keys) attention that each key gets
 
 _REDUCING = "hime_reducing"
-_real: ContextVar[torch.Tensor] = ContextVar("real")
+_pass: ContextVar[tuple[Any, torch.Tensor]] = ContextVar("pass")  # the engine, and which entries are real
 
 
 @contextmanager
-def reducing(config: Any, real: torch.Tensor) -> Iterator[None]:
+def reducing(vlm: Any, real: torch.Tensor) -> Iterator[None]:
     """Attention modules return `Reduced` in place of their weights, over the (rows, queries, keys) that are `real`."""
-    token = _real.set(real)
+    token = _pass.set((vlm.engine, real))
+    vlm.decoder.set_attn_implementation(_REDUCING)
     try:
-        with attending(config, _REDUCING):
-            yield
+        yield
     finally:
-        _real.reset(token)
+        vlm.decoder.set_attn_implementation(vlm.decoder.get_correct_attn_implementation(None))
+        _pass.reset(token)
 
 
 def attend_and_reduce(
@@ -54,25 +51,6 @@ def attend_and_reduce(
     return weights.to(value.dtype) @ value.repeat_interleave(groups, 1), (counts[:, :BINS], mean.sum(1))
 
 
-@cache
-def kernels_work(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether the Triton kernels run here and agree with torch. They need Triton, a C compiler and a recent GPU."""
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = torch.randn(3, 1, 2, 70, head_size, generator=generator).to(device, dtype)
-    allowed = torch.ones(1, 70, 70, dtype=torch.bool, device=device).tril()
-    trial = query, key, value, allowed, torch.ones_like(allowed), head_size**-0.5
-    try:
-        from hime_core.engine.fast import attention_kernel
-
-        paths = attention_kernel.attend_and_reduce, attend_and_reduce
-        ours, theirs = ((output, columns) for output, (_, columns) in (path(*trial) for path in paths))
-        torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.05)
-    except Exception as error:  # a compiler fails in many ways
-        logging.getLogger("hime").warning("Capturing without the Triton kernels: %s", first_line(error))
-        return False
-    return True
-
-
 def _attention(
     module: Any,
     query: torch.Tensor,
@@ -83,13 +61,8 @@ def _attention(
     softcap: float | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, Reduced]:
-    allowed = attention_mask[:, 0] == 0
-    if query.is_cuda and not softcap and kernels_work(query.device, value.dtype, query.shape[3]):
-        from hime_core.engine.fast import attention_kernel
-
-        output, reduced = attention_kernel.attend_and_reduce(query, key, value, allowed, _real.get(), scaling)
-    else:
-        output, reduced = attend_and_reduce(query, key, value, allowed, _real.get(), scaling, softcap)
+    (engine, real), allowed = _pass.get(), attention_mask[:, 0] == 0
+    output, reduced = engine.attend_and_reduce(query, key, value, allowed, real, scaling, softcap=softcap)
     return output.transpose(1, 2).contiguous(), reduced
 
 

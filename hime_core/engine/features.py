@@ -2,13 +2,13 @@
 
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 import torch
+from cachetools import LRUCache
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
@@ -31,8 +31,8 @@ class FeatureCache:
 
     def __init__(self, weights: Weights) -> None:
         self._weights, self._model_key = weights, ""
-        self._memory: OrderedDict[str, Features] = OrderedDict()
-        self._in_memory, self._lock = 0, threading.Lock()
+        self._memory: LRUCache[str, Features] = LRUCache(MEMORY_BYTES, getsizeof=_size)
+        self._lock = threading.Lock()
         self._written = DISK_BYTES  # so that the first write prunes
         self.folder = Path(os.environ.get("HIME_CACHE") or platformdirs.user_cache_path("hime")) / "features"
 
@@ -41,7 +41,7 @@ class FeatureCache:
         digest = self._weights.digest
         with self._lock:
             if self._model_key not in ("", digest):
-                self._memory, self._in_memory = OrderedDict(), 0
+                self._memory.clear()
             self._model_key = digest
 
     def key(self, pixels: Mapping[str, torch.Tensor]) -> str:
@@ -52,7 +52,8 @@ class FeatureCache:
 
     def get(self, key: str, persist: bool) -> Features | None:
         """Only `persist` reaches the disk: datasets ask for it, and a visitor's upload never does."""
-        features = self._memory.get(key)
+        with self._lock:
+            features = self._memory.get(key)
         if features is None and persist:
             with suppress(OSError, SafetensorError):
                 features = load(self._path(key).read_bytes())
@@ -69,13 +70,7 @@ class FeatureCache:
 
     def put(self, key: str, features: Features) -> Features:
         with self._lock:
-            if key not in self._memory:
-                self._memory[key] = features
-                self._in_memory += _size(features)
-            self._memory.move_to_end(key)
-            while self._in_memory > MEMORY_BYTES and len(self._memory) > 1:
-                self._in_memory -= _size(self._memory.popitem(last=False)[1])
-            return self._memory[key]
+            return self._memory.setdefault(key, features) if _size(features) <= MEMORY_BYTES else features
 
     def _prune(self) -> None:
         self._written = kept = 0

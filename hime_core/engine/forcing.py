@@ -1,9 +1,9 @@
-"""Teacher forcing: run a photo's prompt once, then any number of given captions after it."""
+"""Teacher forcing: running a model over captions that are given, where `generate` would choose them."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -12,40 +12,61 @@ from hime_core.engine.inputs import Query
 from hime_core.engine.vlm import VLM
 from hime_core.models.families import positions
 
+type Hooks = Callable[[torch.Tensor], AbstractContextManager[Any]]  # takes the (rows, tokens) mask of the pass
 
-@dataclass(frozen=True)
-class Prefix:
-    """The decoder's state after a batch of prompts."""
 
-    vlm: VLM
+class Prefix(NamedTuple):
+    """The decoder's state after a batch of left-padded prompts."""
+
     cache: Any
-    mask: torch.Tensor
-    last_position: torch.Tensor
+    mask: torch.Tensor  # (rows, prompt tokens)
+    last_position: torch.Tensor  # (rows, 1), or (3, rows, 1) under M-RoPE
 
-    def follow(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """The final hidden states of right-padded captions. The prefix stays as it is."""
-        cache = copy.copy(self.cache)
-        cache.layers = [copy.copy(layer) for layer in cache.layers]
-        return self.vlm.model.base_model(
-            input_ids=ids,
-            attention_mask=torch.cat([self.mask, mask], dim=1).long(),
-            position_ids=self.last_position + torch.arange(1, ids.shape[1] + 1, device=ids.device),
-            cache=cache,
-            use_cache=True,
-        ).last_hidden_state
+
+class Forced(NamedTuple):
+    ids: torch.Tensor  # (rows, tokens), padded on the right
+    mask: torch.Tensor  # (rows, tokens), false on the padding
+    hidden: torch.Tensor  # (rows, tokens, width): the final state at each token, which predicts the next
 
 
 @torch.no_grad()
-def prefill(vlm: VLM, queries: Sequence[Query]) -> Prefix:
+def prefill(vlm: VLM, queries: Sequence[Query], hooks: Hooks = nullcontext) -> Prefix:
+    """Run the prompts, so that any number of captions can follow them."""
     inputs = vlm.encoder.collate(queries)
-    position_ids = positions(vlm.model, inputs)
-    output = vlm.model.base_model(**inputs, position_ids=position_ids, use_cache=True)
-    return Prefix(vlm, output.cache, inputs["attention_mask"].bool(), position_ids[..., -1:])
+    position_ids, mask = positions(vlm.model, inputs), inputs["attention_mask"].bool()
+    with hooks(mask):
+        cache = vlm.model.base_model(**inputs, position_ids=position_ids, use_cache=True).cache
+    return Prefix(cache, mask, position_ids[..., -1:])
 
 
-def caption_tokens(vlm: VLM, texts: Sequence[str]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Right-padded token ids of `texts` as the model would have written them, and their mask."""
-    rows = [torch.tensor(vlm.answer_ids(text), dtype=torch.long) for text in texts]
-    ids = pad_sequence(rows, batch_first=True, padding_value=vlm.tokenizer.pad_token_id or 0)
-    mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
-    return ids.to(vlm.device), mask.to(vlm.device)
+def teacher_force(
+    vlm: VLM, prompts: Sequence[Query] | Prefix, captions: Sequence[str], hooks: Hooks = nullcontext
+) -> Forced:
+    """Run each caption after its prompt, as if the model had written it. Call this inside `vlm.editing`.
+
+    `hooks` are in place for the captions alone, and gradients reach no further back. A `Prefix` stays as it is.
+    """
+    prefix = prompts if isinstance(prompts, Prefix) else prefill(vlm, prompts)
+    rows = [torch.tensor(vlm.answer_ids(text), dtype=torch.long) for text in captions]
+    ids = pad_sequence(rows, batch_first=True, padding_value=vlm.tokenizer.pad_token_id or 0).to(vlm.device)
+    steps = torch.arange(1, ids.shape[1] + 1, device=vlm.device)
+    mask = steps <= steps.new_tensor([len(row) for row in rows])[:, None]
+    cache = copy.copy(prefix.cache)
+    cache.layers = [copy.copy(layer) for layer in cache.layers]
+    seen, places = torch.cat([prefix.mask, mask], dim=1).long(), prefix.last_position + steps
+    with hooks(mask):
+        output = vlm.model.base_model(
+            input_ids=ids, attention_mask=seen, position_ids=places, cache=cache, use_cache=True
+        )
+    return Forced(ids, mask, output.last_hidden_state)
+
+
+def logits(vlm: VLM, hidden: torch.Tensor) -> torch.Tensor:
+    """From final states (rows, tokens, width) to the model's logits (rows, tokens, vocabulary), in fp32."""
+    return finish_logits(vlm.model, vlm.model.get_output_embeddings()(hidden).float())
+
+
+def finish_logits(model: Any, raw: torch.Tensor) -> torch.Tensor:
+    """Scale or cap the output layer's values as the model does, by running it on one token with `raw` swapped in."""
+    with model.get_output_embeddings().register_forward_hook(lambda *unused: raw):
+        return model(input_ids=raw.new_zeros(1, 1, dtype=torch.long)).logits

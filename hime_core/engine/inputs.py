@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from cachetools import LRUCache
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
@@ -18,20 +19,19 @@ from hime_core.common.defaults import MAX_PROMPT_CHARACTERS, MAX_PROMPT_TOKENS
 from hime_core.common.errors import HimeError
 from hime_core.common.keys import file_digest
 from hime_core.common.progress import heartbeat, slices
+from hime_core.data.datasets import Sample
 from hime_core.data.images import THREADS, ImageLike, load_image
 from hime_core.engine.features import FeatureCache, Features
+from hime_core.engine.values import PhotoPrompt
 from hime_core.models.digests import Weights
 
 _PHOTOS_A_GPU_BATCH = 16
-_REMEMBERED_FILES = 4096
 
 Turn = Callable[[], AbstractContextManager[None]]
 
 
-class PhotoPrompt(NamedTuple):
-    image: ImageLike
-    prompt: str
-    persist: bool = False  # whether its features may be kept on disk
+def prompts_for(samples: Iterable[Sample], prompt: str) -> list[PhotoPrompt]:
+    return [PhotoPrompt(sample.image, prompt, not sample.private) for sample in samples]
 
 
 @dataclass(frozen=True)
@@ -65,19 +65,19 @@ class Encoder:
         self._model, self._processor, self._image_settings = model, processor, image_settings
         self._cache = FeatureCache(weights)
         self._vision_inputs = set(inspect.signature(model.base_model.get_image_features).parameters)
-        self._files: dict[tuple[str, str], _Prepared] = {}  # by digest and prompt, without pixels or features
+        self._files: LRUCache[tuple[str, str], _Prepared] = LRUCache(4096)  # by digest and prompt, without pixels
         self._lock = threading.Lock()
 
-    def encode(self, shown: Sequence[PhotoPrompt], turn: Turn) -> Generator[Query, None, None]:
+    def encode(self, prompts: Sequence[PhotoPrompt], turn: Turn) -> Generator[Query, None, None]:
         """`turn` gives this thread the model. While a GPU works, threads open the next photos and store the last."""
         on_gpu = self._model.device.type == "cuda"
-        batches = slices(shown, _PHOTOS_A_GPU_BATCH if on_gpu else 1)
+        batches = slices(prompts, _PHOTOS_A_GPU_BATCH if on_gpu else 1)
         storing: list[Future[None]] = []
-        if any(one.persist for one in shown):
+        if any(one.persist for one in prompts):
             with turn():
                 self._cache.follow_weights()
         with ThreadPoolExecutor(THREADS) as pool:
-            spread: Any = pool.map if on_gpu and len(shown) > 1 else map
+            spread: Any = pool.map if on_gpu and len(prompts) > 1 else map
             coming = spread(self._prepare, batches[0]) if batches else ()
             for batch, following in zip(batches, [*batches[1:], ()], strict=False):
                 prepared: list[_Prepared] = list(coming)
@@ -95,21 +95,23 @@ class Encoder:
         if unseen := {p.key: p for p in prepared if p.key not in found}:
             heartbeat()
             with turn():
-                found |= {key: self._cache.put(key, new) for key, new in self._see(unseen.values()).items()}
+                found |= {
+                    key: self._cache.put(key, new) for key, new in self._run_vision_tower(unseen.values()).items()
+                }
         return found, set(unseen)
 
-    def _prepare(self, shown: PhotoPrompt) -> _Prepared:
-        image, prompt, persist = shown
+    def _prepare(self, asked: PhotoPrompt) -> _Prepared:
+        image, prompt, persist = asked
         path = Path(image) if isinstance(image, str | os.PathLike) else None
         name = (file_digest(path), prompt) if path and path.is_file() else None
-        if name and (known := self._files.get(name)) and (features := self._cache.get(known.key, persist)):
+        with self._lock:
+            known = name and self._files.get(name)
+        if known and (features := self._cache.get(known.key, persist)):
             return known._replace(features=features)
         prepared = self._process(image, prompt)
         if name:
             with self._lock:
                 self._files[name] = prepared._replace(pixels={})
-                if len(self._files) > _REMEMBERED_FILES:
-                    del self._files[next(iter(self._files))]
         return prepared._replace(features=self._cache.get(prepared.key, persist))
 
     def _process(self, source: ImageLike, prompt: str) -> _Prepared:
@@ -169,7 +171,7 @@ class Encoder:
             raise HimeError(f"The prompt has {tokens:,} tokens; the limit is {MAX_PROMPT_TOKENS:,}.")
 
     @torch.no_grad()
-    def _see(self, photos: Iterable[_Prepared]) -> dict[str, Features]:
+    def _run_vision_tower(self, photos: Iterable[_Prepared]) -> dict[str, Features]:
         """Photos of one layout pass together, and each has an equal share of the output."""
         model, seen = self._model, {}
         alike: dict[str, list[_Prepared]] = {}

@@ -1,53 +1,61 @@
 """A loaded vision-language model, and captioning with it."""
 
 import copy
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+import os
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import torch
-from transformers import GenerationConfig, StoppingCriteria
+from transformers import GenerationConfig
 
 from hime_core.common import defaults
-from hime_core.common.errors import HimeError, is_out_of_memory
+from hime_core.common.errors import HimeError, explained, first_line, is_out_of_memory, log
+from hime_core.common.files import PathLike
 from hime_core.common.keys import work_key
-from hime_core.common.progress import batches, heartbeat
+from hime_core.common.progress import batches, slices
 from hime_core.data.images import ImageLike
-from hime_core.editing.edit import Edit, applied
+from hime_core.editing.edit import Edit
 from hime_core.editing.provenance import ModelIdentity
-from hime_core.engine.fast.attention import fastest_attention
-from hime_core.engine.fast.drafting import LONGEST_GUESS, drafted_greedy
-from hime_core.engine.fast.graphs import Recorder, recorder_for, replaying
-from hime_core.engine.fast.packing import PackedLayers
-from hime_core.engine.fast.prompts import Prompts
-from hime_core.engine.inputs import Encoder, PhotoPrompt, Query
+from hime_core.engine.generate import Edits, Engine, OnText
+from hime_core.engine.hooks import applied
+from hime_core.engine.inputs import Encoder, Query
+from hime_core.engine.values import Generation, PhotoPrompt
 from hime_core.models import families
 from hime_core.models.checkpoint import Checkpoint
 from hime_core.models.digests import Weights, options, tokenizer_digest
 from hime_core.models.hardware import free_bytes, lock_for
+from hime_core.models.loading import load_model
 
 _BANS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids")  # tokens that the model must never write
 
 
-class _Watcher(StoppingCriteria):
-    """Never stops anything: a stopping criterion is the one callback that sees every row's tokens."""
+def load(
+    model: PathLike = defaults.MODEL,
+    *,
+    quantize: str | None = None,
+    tiled: bool = False,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+) -> "VLM":
+    """Load a vision-language model, downloading it if need be.
 
-    def __init__(self, report: Callable[[torch.Tensor], None]) -> None:
-        self._report = report
-
-    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
-        self._report(input_ids)
-        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+    Args:
+        model: A Hub name or a folder.
+        quantize: "nf4" or "int8".
+        tiled: Show SmolVLM each photo in tiles. That needs a profile which was fitted so.
+        device: By default the best that there is.
+        dtype: By default the one that is fast on that device.
+    """
+    return VLM(*load_model(model, quantize, device, dtype), quantize, tiled)
 
 
 class VLM:
     """A model with its processor. Threads may share one: they take turns, and none sees another's edit."""
 
-    def __init__(
-        self, model: Any, processor: Any, checkpoint: Checkpoint, quantize: str | None = None, tiled: bool = False
-    ) -> None:
+    def __init__(self, model: Any, processor: Any, checkpoint: Checkpoint, quantize: str | None, tiled: bool) -> None:
         self.model = model.eval().requires_grad_(False)
         self.processor, self.tokenizer = processor, processor.tokenizer
         self.checkpoint, self.quantize = checkpoint, quantize
@@ -66,7 +74,7 @@ class VLM:
         self.ignored_generation_settings = _keep_to_plain_decoding(model)
         self._weights = Weights(model)
         self.encoder = Encoder(model, processor, self.identity.image_settings, self._weights)
-        self._lock, self._packed = lock_for(model.device), PackedLayers(model)
+        self._lock, self.engine = lock_for(model.device), _best_engine(self)
         self._reply_tokenizer = copy.deepcopy(self.tokenizer)  # its options would else reach another thread's prompt
 
     @property
@@ -96,26 +104,6 @@ class VLM:
     def _tokenizer_digest(self) -> str:
         return tokenizer_digest(self.tokenizer)
 
-    @overload
-    def caption(  # type: ignore[overload-overlap]  # a path is one photo, though a str is a sequence
-        self,
-        image: ImageLike,
-        prompt: str = ...,
-        *,
-        edit: Edit | None = ...,
-        max_new_tokens: int = ...,
-        num_beams: int = ...,
-    ) -> str: ...
-    @overload
-    def caption(
-        self,
-        image: Sequence[ImageLike],
-        prompt: str = ...,
-        *,
-        edit: Edit | None = ...,
-        max_new_tokens: int = ...,
-        num_beams: int = ...,
-    ) -> list[str]: ...
     def caption(
         self,
         image: ImageLike | Sequence[ImageLike],
@@ -124,122 +112,89 @@ class VLM:
         edit: Edit | None = None,
         max_new_tokens: int = defaults.NEW_TOKENS,
         num_beams: int = 1,
-    ) -> str | list[str]:
-        """Caption one photo, or a list of them in batches, greedily or with beam search."""
+    ) -> Any:
+        """Caption one photo, giving a string, or a list of photos in batches, giving a list of strings.
+
+        Args:
+            image: A path or a PIL image, or a list of them.
+            prompt: What the model is asked about each.
+            edit: By default none, which is the original model.
+            max_new_tokens: The longest caption.
+            num_beams: 1 is greedy decoding.
+        """
         if isinstance(image, str) or not isinstance(image, Sequence):
-            return self.generate([self.encode(image, prompt)], [edit], max_new_tokens, num_beams)[0]
-        return [
-            text
-            for batch in batches(image, defaults.BATCH_SIZE, "Captioning")
-            for text in self.answer(
-                self.encode_all([PhotoPrompt(p, prompt) for p in batch]), edit, max_new_tokens, num_beams
-            )
-        ]
+            return self.generate([self.encode(image, prompt)], [edit], max_new_tokens, num_beams)[0].text
+        texts = []
+        for batch in batches(image, defaults.BATCH_SIZE, "Captioning"):
+            queries = self.encode_all([PhotoPrompt(photo, prompt) for photo in batch])
+            texts += [generation.text for generation in next(self.answer(queries, [edit], max_new_tokens, num_beams))]
+        return texts
 
     def encode(self, image: ImageLike, prompt: str = defaults.PROMPT, *, persist: bool = False) -> Query:
         """Run the vision tower, or take its output from the cache. With `persist`, the cache is also on disk."""
         return self.encode_all([PhotoPrompt(image, prompt, persist)])[0]
 
-    def encode_all(self, shown: Sequence[PhotoPrompt]) -> list[Query]:
-        return list(self.encode_each(shown))
+    def encode_all(self, prompts: Sequence[PhotoPrompt]) -> list[Query]:
+        return list(self.encode_each(prompts))
 
-    def encode_each(self, shown: Sequence[PhotoPrompt]) -> Generator[Query, None, None]:
-        return self.encoder.encode(shown, self.editing)
-
-    def answer(self, queries: Sequence[Query], edit: Edit | None, max_new_tokens: int, num_beams: int = 1) -> list[str]:
-        """Answer any number of queries under one edit, in batches that fit in memory."""
-        rows = self._rows_to_decode(queries, max_new_tokens, num_beams)
-        texts: list[str] = []
-        while len(texts) < len(queries):
-            try:
-                texts += self.generate(queries[len(texts) : len(texts) + rows], [edit], max_new_tokens, num_beams)
-            except (RuntimeError, MemoryError) as error:
-                if rows == 1 or not is_out_of_memory(error):
-                    raise
-                rows //= 2
-        return texts
-
-    def answer_under_each(
-        self, queries: Sequence[Query], edits: Sequence[Edit | None], max_new_tokens: int, num_beams: int = 1
-    ) -> Iterator[list[str]]:
-        """The answers under one edit after another. In one batch, the layers that none edits read the prompts once."""
-        left = list(edits)
-        if 0 < len(queries) <= self._rows_to_decode(queries, max_new_tokens, num_beams):
-            unedited = min((site.layer for edit in edits if edit for site in edit.factors), default=0)
-            prompts = Prompts(self.model, self.encoder, queries, max_new_tokens, num_beams, unedited)
-            try:
-                while left:
-                    yield self._decode(prompts, left[:1])
-                    del left[0]
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            del prompts
-        yield from (self.answer(queries, edit, max_new_tokens, num_beams) for edit in left)
-
-    def _rows_to_decode(self, queries: Sequence[Query], max_new_tokens: int, num_beams: int) -> int:
-        return self.rows_that_fit(max(map(len, queries), default=0) + max_new_tokens, copies=num_beams)
+    def encode_each(self, prompts: Sequence[PhotoPrompt]) -> Generator[Query]:
+        return self.encoder.encode(prompts, self.editing)
 
     def generate(
         self,
         queries: Sequence[Query],
-        edits: Sequence[Edit | None],
+        edits: Edits,
         max_new_tokens: int = defaults.NEW_TOKENS,
         num_beams: int = 1,
-        on_text: Callable[[list[str]], None] | None = None,
-        drafts: Sequence[str] = (),
-    ) -> list[str]:
+        on_text: OnText = None,
+        drafts: Sequence[Generation] = (),
+    ) -> list[Generation]:
         """Decode one batch, under one edit or one for each row.
 
         `on_text` sees the texts grow, and may raise. A lone greedy row is faster where it repeats one of `drafts`.
         """
-        prompts = Prompts(self.model, self.encoder, queries, max_new_tokens, num_beams)
-        return self._decode(prompts, edits, on_text, drafts)
-
-    def _decode(
-        self,
-        prompts: Prompts,
-        edits: Sequence[Edit | None],
-        on_text: Callable[[list[str]], None] | None = None,
-        drafts: Sequence[str] = (),
-    ) -> list[str]:
-        queries, max_new_tokens, num_beams = prompts.queries, prompts.new_tokens, prompts.beams
         check_decoding(max_new_tokens, num_beams)
-        with self.editing(edits), torch.no_grad():
-            inputs = prompts.read() if len(edits) == 1 else prompts.whole()
-            start = inputs["input_ids"].shape[1]
+        try:
+            return self.engine.generate(queries, edits, max_new_tokens, num_beams, on_text, drafts)
+        except Exception as error:
+            self._fall_back(error)
+        return self.engine.generate(queries, edits, max_new_tokens, num_beams, on_text)
 
-            def texts(ids: torch.Tensor) -> list[str]:
-                return [text.strip() for text in self.tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)]
-
-            def report(ids: torch.Tensor) -> None:
-                if on_text:  # under beam search, each row's best candidate so far
-                    on_text(texts(ids[:: len(ids) // len(queries)]))
+    def answer(
+        self, queries: Sequence[Query], edits: Edits, max_new_tokens: int, num_beams: int = 1
+    ) -> Iterator[list[Generation]]:
+        """The answers to any number of queries under one edit after another, in batches that fit in memory."""
+        check_decoding(max_new_tokens, num_beams)
+        rows, left = self.rows_that_fit(max(map(len, queries), default=0) + max_new_tokens, num_beams), list(edits)
+        while left:
+            try:
+                if len(parts := slices(queries, rows)) == 1:
+                    answers = self.engine.generate_each(queries, tuple(left), max_new_tokens, num_beams)
                 else:
-                    heartbeat()
+                    answers = iter([[g for p in parts for g in self.generate(p, left[:1], max_new_tokens, num_beams)]])
+                for generations in answers:
+                    del left[0]
+                    yield generations
+            except Exception as error:
+                answers = iter(())  # its cache would stay in memory
+                if is_out_of_memory(error) and (rows := min(rows, len(queries)) // 2):
+                    continue
+                self._fall_back(error)
 
-            drafted, windowed = None, any(inputs["cache"].is_sliding)
-            if drafts and len(queries) == num_beams == 1 and not windowed:
-                drafted = partial(drafted_greedy, [self.answer_ids(draft) for draft in drafts], inputs)
-            recorder, width = None if windowed else self._recorder, 1 + LONGEST_GUESS * bool(drafted)
-            with replaying(recorder, self.model, inputs, width) if recorder else nullcontext():
-                ids = self.model.generate(
-                    **inputs,
-                    custom_generate=drafted,
-                    max_new_tokens=max_new_tokens,
-                    num_beams=num_beams,
-                    do_sample=False,
-                    stopping_criteria=[_Watcher(report)],
-                )
-            return texts(ids)
+    def _fall_back(self, error: Exception) -> None:
+        """Change to the plain engine, or raise `error` if that cannot help."""
+        if type(self.engine) is Engine or explained(error):
+            raise error
+        log.warning("Using the plain engine from now on, since the fast one failed: %s", first_line(error))
+        self.engine = Engine(self)
 
     @contextmanager
-    def editing(self, edits: Sequence[Edit | None] = ()) -> Iterator[None]:
+    def editing(self, edits: Edits = ()) -> Iterator[None]:
         """Have the model to this thread alone, under `edits`, until the block ends."""
         for edit in edits:
             if edit is not None:
                 edit.model.require_same(self.identity)
-        with self._lock, self._packed.in_use(), fastest_attention(self.model), applied(self.layers, edits):
+        with self._lock, self.engine.running(), applied(self.layers, edits):
             yield
 
     def answer_ids(self, text: str) -> list[int]:
@@ -265,17 +220,23 @@ class VLM:
         return max(1, min(defaults.BATCH_SIZE, int(0.4 * free_bytes(self.device) / per_row)))
 
     @cached_property
-    def _recorder(self) -> Recorder | None:
-        """Not before it is needed: on ZeroGPU, a model is loaded where there is no GPU."""
-        return recorder_for(self.model, self.quantize)
-
-    @cached_property
     def _reply_lead(self) -> str:
         """After "Assistant:" a reply opens with a space, unless the tokeniser adds that space itself."""
         message = {"role": "user", "content": [{"type": "text", "text": "?"}]}
         opening = self.processor.apply_chat_template([message], add_generation_prompt=True)
         adds_space = self.tokenizer.tokenize("A")[0].startswith(("▁", "Ġ"))
         return "" if opening[-1].isspace() or adds_space else " "
+
+
+def _best_engine(vlm: VLM) -> Engine:
+    if os.environ.get("HIME_FAST") != "0":
+        try:
+            from hime_core.engine.fast.engine import FastEngine
+
+            return FastEngine(vlm)
+        except Exception as error:  # it relies on the insides of torch and transformers
+            log.warning("Using the plain engine, since the fast one cannot start: %s", first_line(error))
+    return Engine(vlm)
 
 
 def _keep_to_plain_decoding(model: Any) -> dict[str, Any]:

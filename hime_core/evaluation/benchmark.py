@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 
 from hime_core.common import defaults
 from hime_core.data.datasets import require_photo
+from hime_core.engine.values import PhotoPrompt
 from hime_core.evaluation import intervals
 from hime_core.evaluation.intervals import Array, Counts, Metric
 from hime_core.evaluation.results import ArmScores, Results
@@ -27,6 +28,10 @@ class Question:
     private: bool = False
     splits: tuple[str, ...] = ()  # such as POPE's "popular", where a file has several
     where: str = field(default="", compare=False)
+
+    @property
+    def photo_prompt(self) -> PhotoPrompt:
+        return PhotoPrompt(self.image, self.prompt, not self.private)
 
 
 def is_thinking(answer: str) -> bool:

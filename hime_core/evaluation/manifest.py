@@ -11,6 +11,7 @@ from hime_core.common.files import write_text
 from hime_core.common.records import FileName, read_records
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.editing.settings import Setting
+from hime_core.engine.arms import Arm
 from hime_core.evaluation.results import FORMAT_VERSION
 
 MANIFEST = "manifest.json"
@@ -23,8 +24,12 @@ class PhotoRecord(BaseModel):
 
 
 class ArmRecord(BaseModel):
-    setting: Setting
-    digest: str  # of the edit's matrices
+    setting: Setting | None  # of its edit
+    digest: str
+
+    @classmethod
+    def of(cls, arm: Arm) -> "ArmRecord":
+        return cls(setting=arm.edit.setting if arm.edit else None, digest=arm.digest)
 
 
 class Manifest(BaseModel):

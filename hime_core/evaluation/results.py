@@ -14,7 +14,6 @@ from hime_core.evaluation.intervals import Difference, Metric
 from hime_core.judging.verdicts import Caption
 
 FORMAT_VERSION = 1
-ORIGINAL = "original"
 ANSWERS = "answers.jsonl"
 
 
@@ -26,7 +25,7 @@ class ChangedPhoto(BaseModel):
 
 
 class ArmScores(BaseModel):
-    """The original model, an edit, or a file of answers made elsewhere."""
+    """How one arm did: the original model, an edit, a decoder, or a file of answers made elsewhere."""
 
     name: str
     setting: Setting | None = None

@@ -19,11 +19,11 @@ from hime_core.data.images import look_alike
 from hime_core.data.photo_checks import CheckedPhotos, check_photos
 from hime_core.editing.edit import Edit
 from hime_core.editing.provenance import CalibrationPhoto
-from hime_core.engine.inputs import PhotoPrompt
+from hime_core.engine.arms import ORIGINAL, Arm, answer
 from hime_core.engine.vlm import VLM, check_decoding
 from hime_core.evaluation.benchmark import Benchmark, Question
 from hime_core.evaluation.manifest import MANIFEST, MODEL_FILES, ArmRecord, Manifest, PhotoRecord, other_run
-from hime_core.evaluation.results import ANSWERS, ORIGINAL, Results
+from hime_core.evaluation.results import ANSWERS, Results
 from hime_core.profile import Profile
 
 _ASKED_AGAIN, _OPENING_WORDS = 16, 16
@@ -34,27 +34,34 @@ def evaluate(
     profile: Profile,
     benchmark: Benchmark,
     out: PathLike,
-    edits: Sequence[Edit] | None = None,
+    edits: Sequence[Edit | Arm] | None = None,
     *,
     max_new_tokens: int | None = None,
     num_beams: int = 1,
     batch_size: int = defaults.BATCH_SIZE,
 ) -> Results:
-    """Answer and score `benchmark` with identical decoding in every arm; by default, for the default edit.
+    """Answer a benchmark with the original model and under each edit, and return the scores.
 
-    Answers already in `out` are kept, so the same call resumes a run, and a call with other edits adds to it.
+    Args:
+        vlm: The model.
+        profile: Its photos, and those that any edit was fitted on, are refused.
+        benchmark: Such as `Chair(samples)`.
+        out: The run folder. Answers in it are kept, so the same call resumes, and a call with other edits adds to it.
+        edits: Edits or arms. By default the profile's default edit.
+        max_new_tokens: By default the benchmark's own limit.
+        num_beams: 1 is greedy decoding.
+        batch_size: The most questions that are answered between two saves.
     """
-    out, edits = Path(out), [profile.edit()] if edits is None else edits
+    out, arms = Path(out), _named([ORIGINAL, *map(Arm.of, [profile.edit()] if edits is None else edits)])
+    used = [arm.edit for arm in arms.values() if arm.edit]
     tokens = benchmark.max_new_tokens if max_new_tokens is None else max_new_tokens
     check_decoding(tokens, num_beams)
     if batch_size < 1:
         raise HimeError("The batch size must be at least 1.")
-    profile.model.require_same(vlm.identity)
+    for fitted in (profile.model, *(edit.model for edit in used)):
+        fitted.require_same(vlm.identity)
     checked = check_photos(question.image for question in benchmark.questions)
     benchmark = benchmark.only(checked.readable)
-    arms: dict[str, Edit | None] = {ORIGINAL: None, **_named(edits)}
-    for edit in edits:
-        edit.model.require_same(vlm.identity)
     manifest = Manifest(
         benchmark=benchmark.name,
         model=vlm.identity,
@@ -67,14 +74,14 @@ def evaluate(
         questions=hashlib.sha256(
             repr(sorted((q.id, q.image_id, q.prompt) for q in benchmark.questions)).encode()
         ).hexdigest(),
-        photos=_held_out_photos(benchmark, checked, [profile.provenance.photos, *(e.fitted_on for e in edits)]),
+        photos=_held_out_photos(benchmark, checked, [profile.provenance.photos, *(e.fitted_on for e in used)]),
         unreadable=checked.problems,
-        arms={name: ArmRecord(setting=edit.setting, digest=edit.digest) for name, edit in arms.items() if edit},
+        arms={name: ArmRecord.of(arm) for name, arm in arms.items() if arm is not ORIGINAL},
         scoring=benchmark.details,
     )
     with _claimed(out) if distributed.is_main() else nullcontext():
         manifest = distributed.on_main(partial(_recorded, manifest, out, vlm, benchmark))
-        answers: dict[str, dict[str, str]] = {name: {} for name in (ORIGINAL, *manifest.arms)} | read_answers(out)
+        answers: dict[str, dict[str, str]] = {name: {} for name in (ORIGINAL.name, *manifest.arms)} | read_answers(out)
 
         def missing(questions: Sequence[Question], arm: str) -> list[Question]:
             return [question for question in questions if question.id not in answers[arm]]
@@ -84,10 +91,9 @@ def evaluate(
                 lacking = {name: missing(distributed.shard(batch), name) for name in arms}
                 for todo, names in groupby(arms, lacking.__getitem__):
                     alike = {name: arms[name] for name in names}
-                    queries = vlm.encode_all([PhotoPrompt(q.image, q.prompt, not q.private) for q in todo])
-                    written = vlm.answer_under_each(queries, list(alike.values()), tokens, num_beams)
+                    written = answer(vlm, [q.photo_prompt for q in todo], list(alike.values()), tokens, num_beams)
                     for name, texts in zip(alike, written, strict=True):
-                        new = dict(distributed.gather([(q.id, text) for q, text in zip(todo, texts, strict=True)]))
+                        new = dict(distributed.gather([(q.id, g.text) for q, g in zip(todo, texts, strict=True)]))
                         Journal(out / ANSWERS).append({"arm": name, "id": key, "text": t} for key, t in new.items())
                         answers[name] |= new
                         bar.update(len(new))
@@ -96,11 +102,11 @@ def evaluate(
         return distributed.on_main(partial(_scored, benchmark, complete, manifest, out))
 
 
-def _named(edits: Sequence[Edit]) -> dict[str, Edit]:
-    """Each edit by its setting. Different edits whose settings read the same also get their digests."""
-    distinct = {(edit.setting.label, edit.digest): edit for edit in edits}
-    labels = Counter(label for label, _ in distinct)
-    return {label if labels[label] == 1 else f"{label} #{key[:8]}": edit for (label, key), edit in distinct.items()}
+def _named(arms: Sequence[Arm]) -> dict[str, Arm]:
+    """Different arms of one name, such as two profiles' edits of one setting, also get their digests."""
+    distinct = {(arm.name, arm.digest): arm for arm in arms}
+    uses = Counter(name for name, _ in distinct)
+    return {n if uses[n] == 1 or arm is ORIGINAL else f"{n} #{key[:8]}": arm for (n, key), arm in distinct.items()}
 
 
 def _recorded(manifest: Manifest, out: Path, vlm: VLM, benchmark: Benchmark) -> Manifest:
@@ -115,11 +121,10 @@ def _recorded(manifest: Manifest, out: Path, vlm: VLM, benchmark: Benchmark) -> 
 
 def _answers_as_before(vlm: VLM, benchmark: Benchmark, manifest: Manifest, out: Path) -> bool:
     """Whether a run that recorded no digest of its model is this model's, by asking some of its questions again."""
-    stored = read_answers(out).get(ORIGINAL, {})
+    stored = read_answers(out).get(ORIGINAL.name, {})
     asked = [question for question in benchmark.questions if question.id in stored][:_ASKED_AGAIN]
-    queries = vlm.encode_all([PhotoPrompt(q.image, q.prompt, not q.private) for q in asked])
-    again = vlm.answer(queries, None, manifest.max_new_tokens, manifest.num_beams)
-    pairs = list(zip(again, (stored[question.id] for question in asked), strict=True))
+    (again,) = answer(vlm, [q.photo_prompt for q in asked], [ORIGINAL], manifest.max_new_tokens, manifest.num_beams)
+    pairs = [(new.text, stored[question.id]) for new, question in zip(again, asked, strict=True)]
     if manifest.precision == "float32":
         return all(new == old for new, old in pairs)
     # In fewer bits, rounding depends on the batch, and sooner or later flips a near-tie in many answers.

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 
-from hime_core.common import defaults
 from hime_core.common.errors import HimeError, first_line, is_out_of_memory
 from hime_core.common.files import PathLike
 from hime_core.common.progress import announce
-from hime_core.engine.vlm import VLM
 from hime_core.models.checkpoint import Checkpoint, find_checkpoint
 from hime_core.models.hardware import best_device, fast_dtype, free_bytes, lock_for
 from hime_core.models.known import KNOWN_MODELS
@@ -21,15 +19,10 @@ from hime_core.models.ports import find_port
 _QUANTISED_BYTES = {"nf4": 0.6, "int8": 1.05}  # a parameter, with the scales and the embeddings
 
 
-def load(
-    model: PathLike = defaults.MODEL,
-    *,
-    quantize: str | None = None,
-    tiled: bool = False,
-    device: str | torch.device | None = None,
-    dtype: torch.dtype | None = None,
-) -> VLM:
-    """Load a model by Hub name or folder, on the best device and in the dtype that is fast there."""
+def load_model(
+    model: PathLike, quantize: str | None, device: str | torch.device | None, dtype: torch.dtype | None
+) -> tuple[Any, Any, Checkpoint]:
+    """The model, its processor and its files. Refuses one that is unsupported or would not fit."""
     device = torch.device(device) if device else best_device()
     dtype = dtype or fast_dtype(device)
     options = {"quantization_config": _quantization(quantize, dtype)} if quantize else {}
@@ -49,7 +42,7 @@ def load(
         # On some CPUs bitsandbytes would repack its weights for a kernel that has no backward pass.
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
-    return VLM(loaded, processor, checkpoint, quantize, tiled)
+    return loaded, processor, checkpoint
 
 
 def _open(checkpoint: Checkpoint, **options: Any) -> tuple[Any, Any]:

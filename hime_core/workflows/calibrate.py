@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from hime_core.common import distributed
 from hime_core.common.files import PathLike, write_text
@@ -18,10 +17,10 @@ from hime_core.data.datasets import Sample
 from hime_core.data.photo_checks import check_photos
 from hime_core.engine.vlm import VLM
 from hime_core.judging.detector import Detector
-from hime_core.methods.grounded import statistics as grounded
+from hime_core.methods import METHODS, find_method
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.profile import Profile
-from hime_core.workflows.fit import default_style, fit, require_short_pairs
+from hime_core.workflows.fit import check_fit, fit
 from hime_core.workflows.tune import split, tune
 
 _LABELS_A_SAVE = 4
@@ -80,18 +79,19 @@ def calibrate(
     profile: Profile | None = None,
     detector: Callable[[], Detector] = Detector,
     vocabulary: Vocabulary | None = None,
-    **search: Any,
+    screen_photos: int = 64,
+    finalists: int = 3,
 ) -> Profile:
-    """Label the photos that need it, split them, fit on most and tune on the rest. `work` lets it resume.
+    """Label the photos that need it, fit on most of them and tune on the rest. Returns the tuned profile.
 
-    Given a `profile`, fit nothing and tune it on all the photos. `grounded` is fitted only if it is the method to tune.
-    `search` goes to `tune`.
+    Given a `profile`, fit nothing and tune that on all the photos. `detector` is called to make one only if a photo
+    has no labels. The other arguments are those of `tune`. A slow method is fitted only if it is the one to tune.
     """
-    work, vocabulary, with_grounded = Path(work), vocabulary or coco_vocabulary(), method in (None, "grounded")
-    if profile is None:  # what would stop the fit is found before the photos are labelled
-        require_short_pairs(vlm, samples, [default_style(samples)])
-        if with_grounded:
-            grounded.statistics_device(vlm)
+    work, vocabulary = Path(work), vocabulary or coco_vocabulary()
+    tuned = find_method(method or next(iter(METHODS)))
+    methods = {name: each.constants() for name, each in METHODS.items() if each is tuned or not each.is_slow}
+    if profile is None:
+        check_fit(vlm, samples, (), list(methods))
     else:
         profile.model.require_same(vlm.identity)
     checked = check_photos(sample.image for sample in samples)
@@ -99,12 +99,12 @@ def calibrate(
     labelled = with_labels([*fitting, *tuning], detector, work)
     fitting, tuning = labelled[: len(fitting)], labelled[len(fitting) :]
     if profile is None:
-        key = work_key(model=vlm, photos=fitting, words=vocabulary, grounded=with_grounded and grounded.CHOICES)
+        key = work_key(model=vlm, photos=fitting, words=vocabulary, methods=methods)
         fitted = work / f"fitted-{key}.safetensors"
         if not distributed.on_main(fitted.exists):
-            distributed.on_main(
-                partial(fit(vlm, fitting, with_grounded=with_grounded, vocabulary=vocabulary).save, fitted)
-            )
+            distributed.on_main(partial(fit(vlm, fitting, methods=list(methods), vocabulary=vocabulary).save, fitted))
         profile = distributed.on_main(partial(Profile.load, fitted))
         profile = replace(profile, provenance=profile.provenance.model_copy(update={"unreadable": checked.problems}))
-    return tune(vlm, profile, tuning, work, method, vocabulary=vocabulary, **search)
+    return tune(
+        vlm, profile, tuning, work, method, vocabulary=vocabulary, screen_photos=screen_photos, finalists=finalists
+    )

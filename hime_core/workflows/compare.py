@@ -1,14 +1,15 @@
-"""One photo captioned by the original and the edited model, with each mention judged."""
+"""One photo captioned under several arms, with each mention judged."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hime_core.common import defaults
-from hime_core.common.progress import announce, relaying
+from hime_core.common.progress import announce
 from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit
+from hime_core.engine.arms import ORIGINAL, Arm, answer
+from hime_core.engine.values import Decoding, Generation, PhotoPrompt
 from hime_core.judging.detection import Detection
 from hime_core.judging.opinions import with_second_opinions
 from hime_core.judging.verdicts import Caption, Verifier
@@ -17,15 +18,24 @@ from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 if TYPE_CHECKING:
     from hime_core.engine.vlm import VLM
 
+_DRAFTS = 12  # the newest captions of a photo, which the next one may well repeat
+
 
 @dataclass(frozen=True)
 class Comparison:
-    original: Caption
-    edited: Caption
+    captions: tuple[Caption, ...]  # the original's, and then each arm's
 
     @classmethod
-    def of(cls, original: str, edited: str, verifier: Verifier, vocabulary: Vocabulary | None = None) -> "Comparison":
-        return cls(*(Caption.of(text, verifier, vocabulary or coco_vocabulary()) for text in (original, edited)))
+    def of(cls, texts: Sequence[str], verifier: Verifier, vocabulary: Vocabulary | None = None) -> "Comparison":
+        return cls(tuple(Caption.of(text, verifier, vocabulary or coco_vocabulary()) for text in texts))
+
+    @property
+    def original(self) -> Caption:
+        return self.captions[0]
+
+    @property
+    def edited(self) -> Caption:
+        return self.captions[1]
 
     def document(self) -> dict[str, Any]:
         return {"original": self.original.model_dump(), "edited": self.edited.model_dump()}
@@ -39,79 +49,73 @@ class Comparison:
         return sorted(self.edited.named(verdict) - self.original.named(verdict))
 
 
-class Decoding(NamedTuple):
-    prompt: str = defaults.PROMPT
-    max_new_tokens: int = defaults.NEW_TOKENS
-    num_beams: int = 1
+@dataclass
+class PhotoCache:
+    """What is known of one photo under one model. Arms that answer alike share a caption, in any dtype."""
+
+    generations: dict[tuple[Decoding, str], Generation] = field(default_factory=dict)  # by decoding and arm's digest
+    detection: Detection | None = None
+
+    def texts(self, arms: Sequence[Arm], decoding: Decoding) -> list[str] | None:
+        """The original's caption and each arm's, if all are written and their marks need no more evidence."""
+        found = [self.generations.get((decoding, arm.digest)) for arm in (ORIGINAL, *arms)]
+        texts = [generation.text for generation in found if generation]
+        return texts if all(found) and self.detection and not self.detection.disputed(texts) else None
 
 
-def write_captions(
-    vlm: "VLM", image: ImageLike, decoding: Decoding, edits: list[Edit | None], drafts: Sequence[str] = ()
-) -> list[str]:
-    """One photo's caption under each edit, decoded together and announced as they grow.
-
-    `drafts` are texts that the captions may well repeat. They save time and change nothing.
-    """
-    announce("Captioning", [""] * len(edits))
-    queries = [vlm.encode(image, decoding.prompt)] * len(edits)
-    return vlm.generate(queries, edits, *decoding[1:], partial(announce, "Captioning"), drafts)
-
-
-_DRAFTS = 12
-Writer = Callable[[list[Edit | None], list[str]], list[str]]  # from edits and drafts to captions
-
-
-class CaptionMemo:
-    """The captions of one photo under one model and decoding. None is generated twice.
-
-    Edits with equal matrices share an entry, so strength 0 is the original's very caption in any dtype.
-    """
-
-    def __init__(self) -> None:
-        self._texts: dict[str | None, str] = {}
-
-    def __len__(self) -> int:
-        return len(self._texts)
-
-    def known(self, edits: Sequence[Edit | None]) -> list[str] | None:
-        """One caption an edit, if all have been written."""
-        return None if self._missing(edits) else [self._texts[_key(edit)] for edit in edits]
-
-    def captions(self, edits: Sequence[Edit | None], write: Writer) -> list[str]:
-        """One caption an edit. While some are being written, all of them are announced as far as they go."""
-        keys, new = [_key(edit) for edit in edits], self._missing(edits)
-
-        def everything(texts: list[str]) -> list[str]:
-            so_far = self._texts | dict(zip(map(_key, new), texts, strict=True))
-            return [so_far[key] for key in keys]
-
-        if new:
-            with relaying(everything):
-                written = write(new, list(self._texts.values())[-_DRAFTS:])
-            self._texts |= dict(zip(map(_key, new), written, strict=True))
-        return [self._texts[key] for key in keys]
-
-    def _missing(self, edits: Sequence[Edit | None]) -> list[Edit | None]:
-        return list({_key(edit): edit for edit in edits if _key(edit) not in self._texts}.values())
-
-
-def _key(edit: Edit | None) -> str | None:
-    return edit.digest if edit and edit.factors else None
+class ObjectDetector(Protocol):
+    def detect(self, image: ImageLike) -> Detection: ...
 
 
 def compare(
     vlm: "VLM",
     image: ImageLike,
-    edit: Edit,
-    verifier: Detection | Verifier,
+    edit: Edit | Arm | Sequence[Edit | Arm],
+    judge: Detection | ObjectDetector | Verifier,
     prompt: str = defaults.PROMPT,
     *,
     max_new_tokens: int = defaults.NEW_TOKENS,
     num_beams: int = 1,
+    cache: PhotoCache | None = None,
 ) -> Comparison:
-    """`verifier` is `Detector().detect(image)`, or any function from a category to its verdict."""
-    write = partial(write_captions, vlm, image, Decoding(prompt, max_new_tokens, num_beams))
-    original, edited = CaptionMemo().captions([None, edit], write)
-    if isinstance(verifier, Detection):
-        verifier = with_second_opinions(verifier, vlm, image, [original, edited]).verdict
-    return Comparison.of(original, edited, verifier)
+    """Caption a photo with the original model and under an edit, and give each object that they name a verdict.
+
+    Args:
+        vlm: The model.
+        image: The photo, as a path or a PIL image.
+        edit: An edit or an arm, or several, which are then decoded together.
+        judge: A `Detector`, what one has detected in this photo, or any function from a category to its verdict.
+        prompt: What the model is asked.
+        max_new_tokens: The longest caption.
+        num_beams: 1 is greedy decoding.
+        cache: Pass the same one with the same photo and model, and nothing is worked out twice.
+    """
+    arms = [ORIGINAL, *map(Arm.of, edit if isinstance(edit, Sequence) else [edit])]
+    cache = cache or PhotoCache()
+    texts = _captions(vlm, image, arms, Decoding(prompt, max_new_tokens, num_beams), cache)
+    if not callable(judge):
+        announce("Looking for the objects", texts)
+        cache.detection = cache.detection or (judge if isinstance(judge, Detection) else judge.detect(image))
+        cache.detection = with_second_opinions(cache.detection, vlm, image, texts)
+        judge = cache.detection.verdict
+    return Comparison.of(texts, judge)
+
+
+def _captions(vlm: "VLM", image: ImageLike, arms: list[Arm], decoding: Decoding, cache: PhotoCache) -> list[str]:
+    """Write the captions that the cache lacks, announcing all of them as they grow."""
+    known, (prompt, tokens, beams) = cache.generations, decoding
+    keys = [(decoding, arm.digest) for arm in arms]
+    new = {key: arm for key, arm in zip(keys, arms, strict=True) if key not in known}
+    batched = {key: arm.edit for key, arm in new.items() if arm.decoder is None}
+
+    def report(texts: list[str]) -> None:
+        so_far = dict(zip(batched, texts, strict=False))
+        announce("Captioning", [known[key].text if key in known else so_far.get(key, "") for key in keys])
+
+    if batched:
+        report([])
+        queries, drafts = [vlm.encode(image, prompt)] * len(batched), list(known.values())[-_DRAFTS:]
+        known |= zip(batched, vlm.generate(queries, list(batched.values()), tokens, beams, report, drafts), strict=True)
+    for key in new.keys() - batched.keys():
+        (known[key],) = next(answer(vlm, [PhotoPrompt(image, prompt)], [new[key]], tokens, beams))
+    return [known[key].text for key in keys]

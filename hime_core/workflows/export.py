@@ -6,11 +6,13 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from torch.nn.functional import pad
 
 from hime_core.common.errors import HimeError, first_line
 from hime_core.common.files import PathLike, require_vacant, staged
 from hime_core.common.progress import Bar
 from hime_core.editing.edit import Edit, Site
+from hime_core.engine.hooks import linear_map
 from hime_core.engine.vlm import VLM
 from hime_core.models.checkpoint import read_weights, write_weights
 from hime_core.workflows.model_card import model_card
@@ -19,7 +21,14 @@ _DESCRIPTIONS = ("config.json", "generation_config.json", "*.index.json")
 
 
 def export(vlm: VLM, edit: Edit, out: PathLike, format: str = "lora") -> Path:
-    """Write `edit` to a new folder, whole or not at all. It is made from the checkpoint's own, unquantised weights."""
+    """Write an edit, with a model card and the processor, to a folder that appears whole or not at all. Returns it.
+
+    Args:
+        vlm: The model. The export is made from its checkpoint's own weights, however it was loaded.
+        edit: One that changes something.
+        out: A new or empty folder.
+        format: "lora" for a PEFT adapter, or "merged" for a checkpoint with the edit in its weights.
+    """
     out = Path(out).absolute()
     writers = {"lora": _write_adapter, "merged": _write_merged}
     if format not in writers:
@@ -51,7 +60,8 @@ def _locate(vlm: VLM, edit: Edit) -> dict[Site, tuple[Path, str]]:
     ]
     places = {}
     for site in edit.factors:
-        found = [place for place in keys if place[1].endswith(f"layers.{site.layer}.mlp.{site.matrix}.weight")]
+        ending = f"layers.{site.layer}.{linear_map(vlm.layers, site)[0]}.weight"
+        found = [place for place in keys if place[1].endswith(ending)]
         if len(found) != 1:
             raise HimeError(f"{vlm.name} has {len(found)} tensors that could be layer {site.layer}'s {site.matrix}.")
         places[site] = found[0]
@@ -67,17 +77,17 @@ def _write_adapter(vlm: VLM, edit: Edit, folder: Path) -> None:
     names = {module: name for name, module in vlm.model.named_modules()}
     weights, tensors, targets = vlm.checkpoint.weights(), {}, []
     for site, (_, key) in _locate(vlm, edit).items():
-        b, a = edit.delta(site, weights[key])
+        b, a = edit.factors[site].delta(weights[key])
         _require_finite(torch.cat([b.T, a], dim=1), site)
-        targets.append(names[getattr(vlm.layers[site.layer].mlp, site.matrix)])
-        tensors[f"base_model.model.{targets[-1]}.lora_A.weight"] = a.contiguous().clone()
-        tensors[f"base_model.model.{targets[-1]}.lora_B.weight"] = b.contiguous().clone()
+        targets.append(names[linear_map(vlm.layers, site)[1]])
+        tensors[f"base_model.model.{targets[-1]}.lora_A.weight"] = pad(a, (0, 0, 0, edit.rank - len(a))).contiguous()
+        tensors[f"base_model.model.{targets[-1]}.lora_B.weight"] = pad(b, (0, edit.rank - len(a))).contiguous()
     write_weights(tensors, folder / "adapter_model.safetensors")
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": vlm.name,
-        "r": edit.setting.k,
-        "lora_alpha": edit.setting.k,  # a scale of 1: each layer's strength is already in its matrices
+        "r": edit.rank,
+        "lora_alpha": edit.rank,  # a scale of 1: each layer's strength is already in its matrices
         "target_modules": targets,
         "inference_mode": True,
     }
@@ -90,7 +100,7 @@ def _write_merged(vlm: VLM, edit: Edit, folder: Path) -> None:
         tensors = read_weights(shard)
         for site, (home, key) in places.items():
             if home == shard:
-                b, a = edit.delta(site, tensors[key])
+                b, a = edit.factors[site].delta(tensors[key])
                 tensors[key] = (tensors[key].float() + b @ a).to(tensors[key].dtype)
                 _require_finite(tensors[key], site)
         write_weights(tensors, folder / shard.name)

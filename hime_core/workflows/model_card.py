@@ -1,15 +1,15 @@
 """The README that goes with an exported edit."""
 
 from hime_core.editing.edit import Edit
-from hime_core.editing.settings import METHOD_NOTES
 from hime_core.evaluation.chair import METRICS
+from hime_core.methods import find_method
 
 
 def model_card(edit: Edit, format: str) -> str:
     model, setting = edit.model, edit.setting
     base = f"base_model: {model.name}\n" if model.revision else ""  # the Hub takes no folder as a base model
-    notes = METHOD_NOTES[setting.method].replace("this project's", "HIME Studio's")
-    rank = max(16, 1 << (setting.k - 1).bit_length())  # vLLM takes powers of two, and 16 unless it is told
+    notes = find_method(setting.method).description.replace("this project's", "HIME Studio's")
+    rank = max(16, 1 << (edit.rank - 1).bit_length())  # vLLM takes powers of two, and 16 unless it is told
     serving = f"- To serve it with vLLM, pass `--enable-lora --max-lora-rank {rank}`.\n"
     return f"""---
 {base}library_name: {"peft" if format == "lora" else "transformers"}
@@ -21,7 +21,7 @@ pipeline_tag: image-text-to-text
 {"A LoRA adapter" if format == "lora" else "A merged checkpoint"} made by HIME Studio with `{setting.method}` ({notes}).
 The base model's licence applies.
 
-- Setting: `{setting.label}`. Layers count from 0, and the range is half-open.
+- Setting: `{edit.label}`. Layers count from 0, and the range is half-open.
 - Base model: `{model.name}`, revision `{model.revision or "unknown"}`.
 - Image settings: `{model.image_settings or "the processor's own"}`. The processor in this folder has them.
 {serving if format == "lora" else ""}

@@ -7,20 +7,18 @@ from typing import NamedTuple
 
 import torch
 
+from hime_core.analysis.object_mass import CONSTANTS, ObjectTokens
 from hime_core.common import distributed
 from hime_core.common.journal import Journal
 from hime_core.common.keys import work_key
 from hime_core.common.progress import batches
 from hime_core.data.datasets import Sample
 from hime_core.editing.edit import Edit
-from hime_core.engine.forcing import caption_tokens, prefill
-from hime_core.engine.logits import logits
+from hime_core.engine.forcing import logits, teacher_force
+from hime_core.engine.inputs import prompts_for
 from hime_core.engine.vlm import VLM
 from hime_core.evaluation.chair import VAGUE_TOLERANCE
-from hime_core.methods.grounded import statistics as grounded
-from hime_core.methods.grounded.object_mass import ObjectTokens
 from hime_core.objects.vocabulary import Vocabulary
-from hime_core.workflows.fit import encode_all
 
 KL_LIMIT = 0.2  # nats a token; edits far beyond it begin to repeat themselves
 _ROWS = 8
@@ -36,7 +34,7 @@ class Shift(NamedTuple):
 
     @property
     def loss(self) -> float:
-        """Lower is better: less on absent objects and more on present ones, at a steep price for whatever is lost."""
+        """Lower is better: less on absent objects and more on present ones, with a steep penalty for what is lost."""
         lost = -math.log(self.present) * (8 if self.present < 1 else 2)
         vaguer = max(0.0, math.log(self.vague / (1 + VAGUE_TOLERANCE)))
         return math.log(self.absent) + lost + 2 * vaguer + 10 * max(0.0, self.kl - KL_LIMIT)
@@ -57,7 +55,7 @@ class Screen:
         spoken = [(sample, caption) for sample, caption in zip(samples, captions, strict=True) if caption]
         self._rows, self._prompt = spoken, prompt
         self._key = work_key(
-            model=vlm, photos=samples, captions=captions, prompt=prompt, words=vocabulary, counts=grounded.CHOICES
+            model=vlm, photos=samples, captions=captions, prompt=prompt, words=vocabulary, counts=CONSTANTS
         )
         self._known = {line["key"]: Shift(**line["shift"]) for line in self._journal.read()}
         self._original: list[torch.Tensor] = []  # final hidden states by batch; logits would not fit
@@ -66,22 +64,22 @@ class Screen:
         key = work_key(screen=self._key, edit=edit)
         if key not in self._known:
             self._known[key] = self._measure(edit)
-            self._journal.append([{"key": key, "setting": edit.setting.label, "shift": self._known[key]._asdict()}])
+            self._journal.append([{"key": key, "setting": edit.label, "shift": self._known[key]._asdict()}])
         return self._known[key]
 
     @torch.no_grad()
     def _measure(self, edit: Edit) -> Shift:
         vlm = self._vlm
         masses, divergence = torch.full((2, 3), 1e-9), torch.zeros(2)  # the second holds the KL and its positions
-        for index, batch in enumerate(batches(distributed.shard(self._rows), _ROWS, f"Screening {edit.setting.label}")):
+        for index, batch in enumerate(batches(distributed.shard(self._rows), _ROWS, f"Screening {edit.label}")):
             samples, captions = zip(*batch, strict=True)
-            queries, (ids, mask) = encode_all(vlm, samples, self._prompt), caption_tokens(vlm, captions)
+            queries = vlm.encode_all(prompts_for(samples, self._prompt))
             if index == len(self._original):
                 with vlm.editing():
-                    self._original.append(prefill(vlm, queries).follow(ids, mask))
+                    self._original.append(teacher_force(vlm, queries, captions).hidden)
             with vlm.editing([edit]):
-                states = self._original[index], prefill(vlm, queries).follow(ids, mask)
-                before, after = (logits(vlm.model, hidden).log_softmax(-1) for hidden in states)
+                ids, mask, edited = teacher_force(vlm, queries, captions)
+                before, after = (logits(vlm, hidden).log_softmax(-1) for hidden in (self._original[index], edited))
             probs = before.exp()
             masses += torch.tensor([self._tokens.mass(p, ids, mask, samples) for p in (probs, after.exp())])
             divergence += torch.tensor([(probs * (before - after)).sum(-1)[mask].sum(), mask.sum()])

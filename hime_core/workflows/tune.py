@@ -3,7 +3,6 @@
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from hime_core.common.errors import HimeError
 from hime_core.common.files import PathLike
@@ -11,14 +10,16 @@ from hime_core.common.keys import file_digest, work_key
 from hime_core.data.datasets import Sample
 from hime_core.data.photo_checks import check_photos
 from hime_core.editing.provenance import Measurement, Tuned
-from hime_core.editing.settings import Setting, from_layer
+from hime_core.editing.settings import Setting
+from hime_core.engine.arms import ORIGINAL
 from hime_core.engine.vlm import VLM
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.chair import LENGTH_TOLERANCE, REPETITION_TOLERANCE, VAGUE_TOLERANCE, Chair
 from hime_core.evaluation.intervals import TOO_FEW
 from hime_core.evaluation.pope import Pope
-from hime_core.evaluation.results import ORIGINAL, ArmScores
+from hime_core.evaluation.results import ArmScores
 from hime_core.evaluation.runner import evaluate, read_answers
+from hime_core.methods import find_method
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.profile import Profile
 from hime_core.workflows.screening import Screen
@@ -26,7 +27,6 @@ from hime_core.workflows.screening import Screen
 TUNING_SHARE = 0.3
 MIN_PHOTOS = 8
 ACCURACY_TOLERANCE = 1.0  # points of POPE accuracy
-_HIS_ALLOWANCE = 0.05  # of the screening loss, about its noise: `grounded` keeps HIS weighting unless it costs more
 
 
 def split(samples: Sequence[Sample], seed: int = 0) -> tuple[list[Sample], list[Sample]]:
@@ -55,7 +55,18 @@ def tune(
     screen_photos: int = 64,
     finalists: int = 3,
 ) -> Profile:
-    """Return `profile` with the method's best setting on `samples`. All work is kept in `work`, and resumes."""
+    """Search for a method's best setting. Returns `profile` with that setting and its scores.
+
+    Args:
+        vlm: The model that the profile was fitted for.
+        profile: It is not changed.
+        samples: Labelled photos that the profile was not fitted on.
+        work: A folder in which finished steps are kept, so that the same call resumes.
+        method: By default the profile's first.
+        vocabulary: The object words that count. By default ours.
+        screen_photos: How many photos every candidate setting is screened on.
+        finalists: How many of the candidates then caption all the photos.
+    """
     if screen_photos < 1 or finalists < 1:
         raise HimeError("Tuning needs at least one photo to screen on and one finalist.")
     work, prompt, vocabulary = Path(work), profile.provenance.prompt, vocabulary or coco_vocabulary()
@@ -67,13 +78,13 @@ def tune(
         return work / f"{benchmark.name}-{work_key(model=vlm, profile=profile, questions=benchmark.questions)}"
 
     evaluate(vlm, profile, chair, captioned := run_folder(chair), [])
-    captions = read_answers(captioned)[ORIGINAL]
+    captions = read_answers(captioned)[ORIGINAL.name]
     journal = captioned / "screening.jsonl"
     screen = Screen(vlm, few, [captions[s.image_id] for s in few], prompt, vocabulary, journal)
     edits = [profile.edit(**dict(setting)) for setting in _search(profile, start, screen)[:finalists]]
 
     original, *arms = evaluate(vlm, profile, chair, captioned, edits).arms
-    by_label = {edit.setting.label: edit for edit in edits}
+    by_label = {edit.label: edit for edit in edits}
     ranked = sorted((arm for arm in arms if arm.name in by_label), key=_hallucination)
 
     def answers_as_well(arm: ArmScores) -> bool:
@@ -114,34 +125,13 @@ def _hallucination(arm: ArmScores) -> float:
 
 def _search(profile: Profile, start: Setting, screen: Screen) -> list[Setting]:
     """One pass of coordinate descent. Returns the settings tried, best first."""
-    losses: dict[Setting, float] = {}
-    best = start
-    for axis in _axes(profile, start):
+    method, best, losses = find_method(start.method), start, dict[Setting, float]()
+    for axis in method.search_axes(profile.pair_styles, profile.model.depth):
         for setting in (best, *(best.but(**change) for change in axis)):
-            setting = setting.but(k=min(setting.k, profile.subspace(setting).read.shape[1]))
+            setting = setting.but(k=min(setting.k, profile.rank(setting)))
             edit = profile.edit(**dict(setting))
             if edit.factors:  # HIS can leave a short range with no strength at all
-                spares = setting.method == "grounded" and setting.weighting == "his"
-                losses[setting] = screen(edit).loss - spares * _HIS_ALLOWANCE
+                losses[setting] = screen(edit).loss - method.screening_bonus(setting)
         best = min(losses, key=losses.__getitem__, default=start)
-    # Captions are too noisy to overturn the screening on `grounded`'s weighting.
-    kept = [setting for setting in losses if setting.method != "grounded" or setting.weighting == best.weighting]
-    return sorted(kept, key=losses.__getitem__)
-
-
-def _axes(profile: Profile, start: Setting) -> list[list[dict[str, Any]]]:
-    def vary(name: str, *values: Any) -> list[dict[str, Any]]:
-        return [{name: value} for value in values]
-
-    def layers(*starts: int) -> list[dict[str, Any]]:
-        return vary("layers", *(from_layer(first, profile.model.depth) for first in starts))
-
-    weighting = vary("weighting", "his", "uniform")
-    if start.method == "grounded":
-        return [vary("strength", 0.5, 1, 2), vary("k", 8, 16), layers(10, 22), weighting]
-    sources = vary("pairs", *profile.pair_styles) if start.method != "random" else []
-    rest = [vary("k", 1, 2, 10, 32), layers(10, 20, 26), vary("strength", 0.25, 0.5)]
-    if start.method == "hime":
-        sources = [source | sink for source in sources for sink in vary("sink", "keep", "drop")]
-        return [sources, vary("target", "down"), *rest, weighting]
-    return [sources, *rest]
+    settled = {name: getattr(best, name) for name in method.screened_only}
+    return sorted((setting for setting in losses if setting.but(**settled) == setting), key=losses.__getitem__)

@@ -11,9 +11,11 @@ import hime_core as hime
 from hime_core.common import defaults, distributed
 from hime_core.common.errors import HimeError
 from hime_core.common.text import printable
+from hime_core.engine.arms import Arm
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.catalogue import open_benchmark
 from hime_core.evaluation.pope_questions import Sampling
+from hime_core.methods import PAPER
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_results
 
@@ -71,8 +73,8 @@ def evaluate(
     else:
         opened = open_benchmark(benchmark, data, images, limit, synonyms=synonyms, prompt=prompt, sampling=sampling)
     vlm, fitted = o.open_model(model, quantize, tiled, profile)
-    edits = [fitted.edit(**chosen)] if chosen or not edit else []
-    edits += [o.parse_edit(fitted, text) for text in edit or ()]
+    edits = [Arm.of(fitted.edit(**chosen))] if chosen or not edit else []
+    edits += [o.parse_arm(fitted, text) for text in edit or ()]
     beams = o.beams_for(vlm, beams, paper)
     _run(
         vlm, fitted, opened, out, edits, as_json, max_new_tokens=max_new_tokens, num_beams=beams, batch_size=batch_size
@@ -88,7 +90,7 @@ def sweep(
     quantize: o.Quantize = None,
     tiled: o.Tiled = False,
     profile: o.ProfilePath = None,
-    method: Annotated[o.Method, Option(help="The method to sweep, around its published setting.")] = "hime",
+    method: Annotated[str, Option(help="The method to sweep, around its published setting.")] = PAPER,
     k: Annotated[list[int] | None, Option("--k", help="Repeatable; by default 2, 5, 10 and 32.")] = None,
     layers: Annotated[list[str] | None, Option(help="Repeatable; by default the paper's four ranges, scaled.")] = None,
     strength: o.Strength = None,
@@ -119,7 +121,7 @@ def _run(
     profile: "Profile",
     benchmark: Benchmark,
     out: Path,
-    edits: Sequence["Edit"],
+    edits: Sequence["Edit | Arm"],
     as_json: bool,
     **decoding: Any,
 ) -> None:

@@ -10,6 +10,7 @@ import hime_core as hime
 from hime_core.common import defaults, distributed
 from hime_core.common.errors import HimeError
 from hime_core.common.files import same_file
+from hime_core.methods import METHODS
 from hime_core.objects.official import read_vocabulary
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_json, say
@@ -53,7 +54,7 @@ def fit(
         prompt=prompt,
         pairs=pairs or (),
         max_pairs=max_pairs,
-        with_grounded=grounded,
+        methods=None if grounded else [name for name, method in METHODS.items() if not method.is_slow],
         vocabulary=vocabulary,
         seed=seed,
     )

@@ -1,17 +1,23 @@
 """Options that several commands share, and turning them into a model, a profile and edits."""
 
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
 
 import hime_core as hime
-from hime_core.common.errors import HimeError
-from hime_core.editing.settings import Method, PairStyle, Setting, Sink, Target, Weighting
+from hime_core.common.errors import HimeError, first_line
+from hime_core.editing.settings import PairStyle, Setting, Sink, Target, Weighting
+from hime_core.engine.arms import Arm
+from hime_core.methods import DECODERS, METHODS
 from hime_core.models.known import preset
 
 if TYPE_CHECKING:
-    from hime_core import VLM, Edit, Profile
+    from hime_core import VLM, Profile
+
+METHOD_TITLES = ", ".join(method.title for method in METHODS.values())
 
 Data = Annotated[Path, Argument(help="A dataset (JSON Lines, COCO or LURE), or a folder of photos.")]
 Images = Annotated[Path | None, Option(help="The photos' folder, if the dataset's paths do not lead there.")]
@@ -23,7 +29,7 @@ Tiled = Annotated[bool, Option("--tiled", help="Show SmolVLM each photo in tiles
 ProfilePath = Annotated[Path | None, Option("--profile", help="By default, the one shipped for the model.")]
 DetectorName = Annotated[str, Option("--detector", help="The object detector for photos without labels.")]
 
-MethodName = Annotated[Method | None, Option("--method", help="By default, the profile's best. grounded is our own.")]
+MethodName = Annotated[str | None, Option("--method", help=f"{METHOD_TITLES}. By default, the profile's best.")]
 K = Annotated[int | None, Option("--k", help="Directions a layer.")]
 Layers = Annotated[str | None, Option(help="START:STOP, counted from 0, without STOP.")]
 Strength = Annotated[float | None, Option(help="0 is the original model.")]
@@ -63,17 +69,30 @@ def beams_for(vlm: "VLM", beams: int | None, paper: bool) -> int:
     return preset(vlm.identity.family).beams if paper else 1
 
 
-def parse_edit(profile: "Profile", text: str) -> "Edit":
-    """An edit written as run folders name it, such as "hime k=5 layers=20:32"; the word "paper" is --paper."""
+def parse_arm(profile: "Profile", text: str) -> Arm:
+    """An arm as run folders name it, such as "hime k=5 layers=20:32". It may name a decoder, with its parameters."""
+    words = text.split()
+    kind = next((word for word in words if word in DECODERS), None)
     options: dict[str, Any] = {}
-    for word in text.split():
+    parameters = {}
+    for word in (word for word in words if word != kind):
         name, equals, value = word.partition("=")
         if word == "paper":
             options["paper"] = True
         elif not equals and "method" not in options:
             options["method"] = word
+        elif equals and kind and name in signature(DECODERS[kind]).parameters:
+            parameters[name] = value
         elif equals and name in Setting.model_fields:
             options[name] = value
         else:
             raise HimeError(f'--edit does not understand {word!r}; write an edit as "hime k=5 layers=20:32".')
-    return profile.edit(**options)
+    if kind is None:
+        return Arm.of(profile.edit(**options))
+    try:
+        decoder = TypeAdapter(DECODERS[kind]).validate_python(parameters)
+    except ValidationError as error:
+        raise HimeError(f"Bad parameter of {kind}, {first_line(error)}.") from None
+    edit = profile.edit(**options) if options else None
+    name = " ".join([kind, *(f"{field}={value}" for field, value in vars(decoder).items())])
+    return Arm(f"{edit.label} {name}" if edit else name, edit, decoder)

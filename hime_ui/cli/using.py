@@ -1,7 +1,7 @@
 """Commands that use a finished profile: compare and export."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -38,14 +38,13 @@ def compare(
     chosen = o.edit_options(locals())
     from hime_core.common.progress import Bar
     from hime_core.data.datasets import labels
-    from hime_core.judging.detection import Detection
-    from hime_core.judging.verdicts import Verifier, by_labels
+    from hime_core.judging.verdicts import by_labels
     from hime_core.objects.vocabulary import coco_vocabulary
 
     for image in images:
         hime.load_image(image)  # a bad photo should not cost a model load
     samples = hime.read_dataset(truth) if truth else []
-    verifiers: dict[Path, Detection | Verifier] = {
+    verifiers: dict[Path, Any] = {
         s.image.resolve(): by_labels(s.objects, s.unsure) for s in samples if s.objects is not None
     }
     if objects is not None:
@@ -53,19 +52,16 @@ def compare(
         verifiers = {image.resolve(): by_labels(named) for image in images}
     vlm, fitted = o.open_model(model, quantize, tiled, profile)
     edit, beams = fitted.edit(**chosen), o.beams_for(vlm, beams, paper)
-    if unlabelled := [image.resolve() for image in images if image.resolve() not in verifiers]:
-        finder = hime.Detector(detector)
-        verifiers |= {image: finder.detect(image) for image in Bar(unlabelled, desc="Detecting")}
+    finder: Any = hime.Detector(detector) if any(image.resolve() not in verifiers for image in images) else None
+    decoding: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": beams}
     comparisons = [
-        hime.compare(
-            vlm, image, edit, verifiers[image.resolve()], prompt, max_new_tokens=max_new_tokens, num_beams=beams
-        )
+        hime.compare(vlm, image, edit, verifiers.get(image.resolve(), finder), prompt, **decoding)
         for image in Bar(images, desc="Captioning")
     ]
     if as_json:
         print_json([{"image": str(image), **pair.document()} for image, pair in zip(images, comparisons, strict=True)])
         return
-    print(f"Edit: {edit.setting.label}\n✓ present, ✗ hallucinated, ? unsure. Only COCO's 80 categories are checked.")
+    print(f"Edit: {edit.label}\n✓ present, ✗ hallucinated, ? unsure. Only COCO's 80 categories are checked.")
     for image, pair in zip(images, comparisons, strict=True):
         say(f"\n{image}")
         print_caption("Original", pair.original)
@@ -98,4 +94,4 @@ def export(
     if as_json:
         print_json({"out": str(out), "format": format, "setting": edit.setting.model_dump()})
     else:
-        say(f"Wrote {out}: {edit.setting.label}")
+        say(f"Wrote {out}: {edit.label}")

@@ -12,6 +12,7 @@ import gradio as gr
 from hime_core.common.errors import HimeError
 from hime_core.data.datasets import Sample, read_dataset
 from hime_core.data.images import SUFFIXES
+from hime_core.methods import METHODS
 from hime_core.profile import Profile
 from hime_ui.markup import parts
 from hime_ui.page.background import LONG_JOBS, Job
@@ -39,10 +40,10 @@ class CalibrateTab:
                     file_count="multiple", file_types=types, label="Photos", height=260, elem_id="calibration-files"
                 )
                 self._method = gr.Radio(
-                    [("grounded (ours)", "grounded"), ("hime (the paper)", "hime"), "nullu"],
-                    value="grounded",
+                    [(method.title, name) for name, method in METHODS.items() if method.stored_names(["swap"])],
+                    value=next(iter(METHODS)),
                     label="Method to tune",
-                    info="Its k, layers and strength are searched. The slow grounded is fitted only if chosen.",
+                    info="Its k, layers and strength are searched. A slow method is fitted only if chosen.",
                 )
                 with gr.Row():
                     self._start = gr.Button("Calibrate", variant="primary", elem_id="calibrate")

@@ -8,8 +8,10 @@ import gradio as gr
 from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.common.files import ASSETS
+from hime_core.engine.values import Decoding
+from hime_core.methods import label
 from hime_core.objects.vocabulary import coco_vocabulary
-from hime_core.workflows.compare import Comparison, Decoding
+from hime_core.workflows.compare import Comparison
 from hime_ui.layer_charts import his_chart
 from hime_ui.markup import TEMPLATES, parts
 from hime_ui.page.background import Job
@@ -159,8 +161,8 @@ class CompareTab:
 
     def _serve(self, session: Session, request: Request, photo: Photo) -> Iterator[Values]:
         def work() -> Values:
-            update = self._marks(request, photo, photo.describe(self._studio.pool, request, request.arms))
-            if (detection := photo.findings.detection) and not photo.boxes_shown:
+            update = self._marks(request, photo, photo.compare(self._studio.pool, request, [request.arm]))
+            if (detection := photo.detection) and not photo.boxes_shown:
                 update[self._boxes] = with_boxes(photo.picture, detection.boxes)
                 update[self._present] = sorted(detection.objects("present"))
             return update
@@ -180,11 +182,11 @@ class CompareTab:
         photo.boxes_shown = session.request is request or photo.boxes_shown
 
     def _marks(self, request: Request, photo: Photo, texts: list[str]) -> Values:
-        comparison = Comparison.of(texts[0], texts[1], *photo.checker(request.model))
+        comparison = Comparison.of(texts, *photo.verifier(request.model))
         return {
             self._original: parts.caption(comparison.original),
             self._edited: parts.caption(comparison.edited),
-            self._status: parts.changes(comparison, request.setting),
+            self._status: parts.changes(comparison, label(request.setting)),
         }
 
     def _correct(self, session: Session, present: list[str], absent: list[str]) -> Any:
@@ -194,6 +196,6 @@ class CompareTab:
         return self._marks(request, photo, texts) if (texts := photo.known(request)) else gr.skip()
 
 
-def _object_list(label: str, info: str) -> gr.Dropdown:
+def _object_list(title: str, info: str) -> gr.Dropdown:
     choices = sorted(coco_vocabulary().categories)
-    return gr.Dropdown(choices, value=[], multiselect=True, allow_custom_value=True, label=label, info=info)
+    return gr.Dropdown(choices, value=[], multiselect=True, allow_custom_value=True, label=title, info=info)

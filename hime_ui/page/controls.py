@@ -6,17 +6,17 @@ import gradio as gr
 
 from hime_core.common import defaults
 from hime_core.common.errors import HimeError
-from hime_core.editing.settings import MAX_STRENGTH, METHOD_NOTES, METHODS, Setting
+from hime_core.editing.settings import MAX_STRENGTH, Setting
+from hime_core.methods import METHODS, label
 from hime_core.profile import Profile
 from hime_ui.wording import effect
 
-_LABELS = {"grounded": "grounded (ours)", "hime": "hime (the paper)", "nullu": "nullu", "random": "random"}
 _DEEPEST = 256  # the browser is sent each model's real limits; the server checks a setting against its profile
 
 
 class Controls:
     def __init__(self) -> None:
-        methods = [(_LABELS[method], method) for method in METHODS]
+        methods = [(method.title, name) for name, method in METHODS.items()]
         self.method = gr.Radio(methods, label="Method", show_label=False, container=False, elem_id="method")
         self.effect = gr.HTML(elem_id="effect")
         with gr.Row():
@@ -55,6 +55,7 @@ class Controls:
         method, first, last = values[self.method], values[self.first], values[self.last]
         if last < first:
             raise HimeError(f"The first layer, {first}, is after the last, {last}; move one of them.")
+        own = METHODS[method or profile.default_method]  # a choice that it does not offer is greyed out, and ignored
         return profile.setting(
             method,
             k=values[self.k],
@@ -62,37 +63,35 @@ class Controls:
             strength=values[self.strength],
             weighting=values[self.weighting],
             pairs=values[self.pairs],
-            target="down" if method == "grounded" else values[self.target],
-            sink=values[self.sink] if method == "hime" else "keep",
+            target=values[self.target] if len(own.targets) > 1 else None,
+            sink=values[self.sink] if len(own.sinks) > 1 else None,
         )
 
     def show(self, profile: Profile, setting: Setting) -> dict[Any, Any]:
-        top = max(profile.model.depth - 1, 1)
+        top, own = max(profile.model.depth - 1, 1), METHODS[setting.method]
         return {
-            self.method: gr.update(value=setting.method, choices=[(_LABELS[m], m) for m in profile.methods]),
-            self.k: gr.update(value=setting.k, maximum=max(profile.subspace(setting).read.shape[1], 2)),
+            self.method: gr.update(value=setting.method, choices=[(METHODS[m].title, m) for m in profile.methods]),
+            self.k: gr.update(value=setting.k, maximum=max(profile.rank(setting), 2)),
             self.strength: setting.strength,
             self.first: gr.update(value=setting.layers[0], maximum=top),
             self.last: gr.update(value=setting.layers[1] - 1, maximum=top),
             self.weighting: setting.weighting,
             self.pairs: gr.update(value=setting.pairs, choices=profile.pair_styles),
-            self.target: gr.update(value=setting.target, interactive=setting.method != "grounded"),
-            self.sink: gr.update(value=setting.sink, interactive=setting.method == "hime"),
+            self.target: gr.update(value=setting.target, interactive=len(own.targets) > 1),
+            self.sink: gr.update(value=setting.sink, interactive=len(own.sinks) > 1),
         }
 
 
 def describe(profile: Profile, setting: Setting) -> str:
     """What the method is and what it was measured to do, so that nobody judges it by one photo."""
-    opening = f"{setting.method} is {METHOD_NOTES[setting.method]}."
-    if setting.method == "hime" and (setting.sink == "drop" or setting.target == "down"):
-        opening = "hime is the paper's method, here changed as “More settings” shows."
+    opening = METHODS[setting.method].describe(setting)
     if (tuned := profile.provenance.tuned.get(setting.method)) is None:
         return f"{opening} This profile has no measurement of it."
-    if tuned.setting.label == setting.label:
+    if label(tuned.setting) == label(setting):
         return f"{opening} {effect(tuned.measured)}"
     return f"{opening} This is not its tuned setting, whose effect was: {effect(tuned.measured)}"
 
 
-def _slider(label: str, info: str, low: float, high: float, step: float = 1) -> gr.Slider:
-    name = label.lower().replace(" ", "-")
-    return gr.Slider(low, high, step=step, label=label, info=info, buttons=[], min_width=200, elem_id=name)
+def _slider(title: str, info: str, low: float, high: float, step: float = 1) -> gr.Slider:
+    name = title.lower().replace(" ", "-")
+    return gr.Slider(low, high, step=step, label=title, info=info, buttons=[], min_width=200, elem_id=name)

@@ -7,7 +7,8 @@ import gradio as gr
 from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.editing.settings import Setting
-from hime_core.workflows.compare import Comparison, Decoding
+from hime_core.engine.values import Decoding
+from hime_core.workflows.compare import Comparison
 from hime_ui.page.background import Job
 from hime_ui.page.photo_input import PhotoInput
 from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Photo, Request, Studio
@@ -31,13 +32,13 @@ def add_endpoint(studio: Studio) -> None:
             profile, opened = studio.profile(model), Photo(photo)
             decoding = Decoding(prompt, max_new_tokens, num_beams)
             request = Request(model, profile, profile.setting(**setting), opened, decoding)
-            job = Job(lambda: opened.describe(studio.pool, request, request.arms))
+            job = Job(lambda: opened.compare(studio.pool, request, [request.arm]))
             for _ in job:
                 pass
-            original, edited = job.result()
+            texts = job.result()
         except HimeError as error:
             raise gr.Error(str(error), print_exception=False) from None
-        return Comparison.of(original, edited, *opened.checker(model)).document()
+        return Comparison.of(texts, *opened.verifier(model)).document()
 
     with gr.Group(visible=False):
         inputs = [

@@ -13,6 +13,7 @@ from hime_core.common.errors import HimeError
 from hime_core.evaluation.catalogue import open_benchmark
 from hime_core.evaluation.manifest import run_photos
 from hime_core.evaluation.results import ArmScores, Results, shipped_results
+from hime_core.methods import label
 from hime_ui import result_charts as charts
 from hime_ui.markup import parts, thumbnail
 from hime_ui.page.background import LONG_JOBS, Job
@@ -122,7 +123,7 @@ class EvaluateTab:
                 request.profile,
                 opened,
                 out,
-                [request.edit()],
+                [request.arm],
                 max_new_tokens=tokens if benchmark == "chair" else None,
                 num_beams=beams,
                 batch_size=_BATCH_SIZE,
@@ -191,12 +192,12 @@ class EvaluateTab:
             update = self._controls.show(profile, profile.setting(**dict(setting)))
         except HimeError as error:
             return {self._status: parts.note(error, "error")}
-        return update | {self._status: parts.note(f"The Compare tab now uses {setting.label}.")}
+        return update | {self._status: parts.note(f"The Compare tab now uses {label(setting)}.")}
 
 
-def _picker(label: str, info: str, name: str, scale: int) -> gr.Dropdown:
+def _picker(title: str, info: str, name: str, scale: int) -> gr.Dropdown:
     """Takes any value: an event under way may still carry one from the list before."""
-    return gr.Dropdown([], label=label, info=info, allow_custom_value=True, scale=scale, min_width=260, elem_id=name)
+    return gr.Dropdown([], label=title, info=info, allow_custom_value=True, scale=scale, min_width=260, elem_id=name)
 
 
 def _plot(name: str) -> gr.Plot:

@@ -6,6 +6,7 @@ from typing import Any
 import gradio as gr
 
 from hime_core.common.errors import HimeError
+from hime_core.engine.arms import Arm
 from hime_core.workflows.compare import Comparison
 from hime_ui.markup import parts
 from hime_ui.page.background import Job
@@ -29,14 +30,14 @@ class Ladder:
             request = session.current()
             if (photo := request.photo) is None:
                 raise HimeError("Choose a photo first.")
-            ks = range(1, request.profile.subspace(request.setting).read.shape[1] + 1)
+            ks = range(1, request.profile.rank(request.setting) + 1)
             if not self._studio.local and request.decoding.max_new_tokens * request.decoding.num_beams > SHARED_TOKENS:
                 raise HimeError(
                     f"On this shared app, the token limit times the beams can be {SHARED_TOKENS} at most here."
                 )
 
             def work() -> list[str]:
-                return photo.describe(self._studio.pool, request, [None, *(request.edit(k=k) for k in ks)])
+                return photo.compare(self._studio.pool, request, [Arm.of(request.edit(k=k)) for k in ks])
 
             # Moving a control stops this, so that the visitor's next caption does not wait for it.
             job = Job(work, lambda: session.request is request)
@@ -46,7 +47,7 @@ class Ladder:
             yield parts.note(error, "error")
             return
         rungs = [
-            (k, Comparison.of(original, text, *photo.checker(request.model)))
+            (k, Comparison.of([original, text], *photo.verifier(request.model)))
             for k, text in zip(ks, edited, strict=True)
         ]
         yield parts.ladder(request.setting, rungs)

@@ -8,8 +8,7 @@ import gc
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,13 +18,12 @@ import hime_core as hime
 from hime_core.analysis.his import PairScores
 from hime_core.common.progress import announce
 from hime_core.data.datasets import Sample
-from hime_core.editing.edit import Edit
+from hime_core.data.images import ImageLike
 from hime_core.editing.provenance import ModelIdentity
+from hime_core.engine.arms import Arm
+from hime_core.engine.values import Decoding
 from hime_core.judging.detection import Detection
-from hime_core.judging.opinions import with_second_opinions
-from hime_core.workflows.compare import CaptionMemo, Decoding, write_captions
-
-_CAPTIONS_A_PHOTO = 256  # that are remembered
+from hime_core.workflows.compare import PhotoCache, compare
 
 
 @dataclass(frozen=True)
@@ -33,29 +31,6 @@ class Loading:
     quantize: str | None
     tiled: bool
     detector: str
-
-
-@dataclass
-class Findings:
-    """What the models have said about one photo."""
-
-    memos: dict[tuple[str, Decoding], CaptionMemo] = field(default_factory=dict)  # by model and decoding
-    detection: Detection | None = None
-    heard: dict[str, Detection] = field(default_factory=dict)  # the detection with each model's own opinions
-
-    def memo(self, model: str, decoding: Decoding) -> CaptionMemo:
-        if len(self.memos) + sum(map(len, self.memos.values())) > _CAPTIONS_A_PHOTO:
-            self.memos = {}
-        return self.memos.setdefault((model, decoding), CaptionMemo())
-
-    def evidence(self, model: str) -> Detection | None:
-        return self.heard.get(model, self.detection)
-
-    def captions(self, model: str, decoding: Decoding, edits: list[Edit | None]) -> list[str] | None:
-        """Each edit's caption, if showing them with their marks needs no model."""
-        memo, evidence = self.memos.get((model, decoding)), self.evidence(model)
-        texts = memo.known(edits) if memo else None
-        return texts if texts and evidence and not evidence.disputed(texts) else None
 
 
 class ModelPool:
@@ -89,18 +64,16 @@ class ModelPool:
                 self._detector = self._detector or hime.Detector(self._loading.detector)
         return self._detector
 
-    def describe(
-        self, found: Findings, model: str, picture: Image.Image, decoding: Decoding, edits: list[Edit | None]
-    ) -> Findings:
-        """Add each edit's caption to `found`, then the evidence for its marks, so the visitor can read meanwhile."""
-        vlm = self.vlm(model)
-        texts = found.memo(model, decoding).captions(edits, partial(write_captions, vlm, picture, decoding))
-        if found.detection is None:
-            detector = self.detector()
-            announce("Looking for the objects", texts)
-            found.detection = detector.detect(picture)
-        found.heard[model] = with_second_opinions(found.heard.get(model, found.detection), vlm, picture, texts)
-        return found
+    def detect(self, image: ImageLike) -> Detection:
+        """Loads the detector only now, so that a visitor can read the captions meanwhile."""
+        return self.detector().detect(image)
+
+    def compare(
+        self, cache: PhotoCache, model: str, picture: Image.Image, decoding: Decoding, arms: list[Arm]
+    ) -> PhotoCache:
+        """Returns `cache` with all that the comparison found, since a worker's copy would be lost."""
+        compare(self.vlm(model), picture, arms, self, **decoding._asdict(), cache=cache)
+        return cache
 
     def name_directions(
         self, model: str, fitted_for: ModelIdentity, directions: torch.Tensor

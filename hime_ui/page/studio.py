@@ -1,7 +1,7 @@
 """What all visitors share, and what each one has alone."""
 
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,19 @@ from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.editing.edit import Edit
 from hime_core.editing.settings import Setting
+from hime_core.engine.arms import Arm
+from hime_core.engine.values import Decoding
+from hime_core.judging.detection import Detection
 from hime_core.judging.verdicts import Verifier, by_labels
 from hime_core.models.known import KNOWN_MODELS
 from hime_core.objects.vocabulary import Verdict, Vocabulary, coco_vocabulary
 from hime_core.profile import Profile, shipped_profiles
-from hime_core.workflows.compare import Decoding
-from hime_ui.page.model_pool import Findings, ModelPool
+from hime_core.workflows.compare import PhotoCache
+from hime_ui.page.model_pool import ModelPool
 from hime_ui.page.uploads import open_photo, open_profile
 
 APP_TOKENS, APP_BEAMS = 512, 4
+_CAPTIONS_A_PHOTO = 256  # that are remembered
 
 type ProfileSource = Profile | Path  # one that the app started with, or the file of a visitor's own
 
@@ -52,7 +56,7 @@ class Photo:
     """A visitor's current photo, and all that is known about it."""
 
     path: str
-    findings: Findings = field(default_factory=Findings)
+    caches: dict[str, PhotoCache] = field(default_factory=dict)  # by model
     corrections: tuple[list[str], list[str]] | None = None  # the visitor's lists of present and absent objects
     boxes_shown: bool = False
 
@@ -63,17 +67,24 @@ class Photo:
 
     def known(self, request: "Request") -> list[str] | None:
         """Both captions, if showing them needs no model."""
-        return self.findings.captions(request.model, request.decoding, request.arms)
+        return self.caches.get(request.model, PhotoCache()).texts([request.arm], request.decoding)
 
-    def describe(self, pool: ModelPool, request: "Request", edits: list[Edit | None]) -> list[str]:
-        """A caption an edit. On ZeroGPU this is at most one run."""
-        while (texts := self.findings.captions(request.model, request.decoding, edits)) is None:
-            self.findings = pool.describe(self.findings, request.model, self.picture, request.decoding, edits)
+    def compare(self, pool: ModelPool, request: "Request", arms: list[Arm]) -> list[str]:
+        """The original's caption and each arm's. On ZeroGPU this is at most one run."""
+        model, decoding = request.model, request.decoding
+        if model not in self.caches or len(self.caches[model].generations) > _CAPTIONS_A_PHOTO:
+            self.caches[model] = PhotoCache(detection=self.detection and replace(self.detection, opinions={}))
+        while (texts := self.caches[model].texts(arms, decoding)) is None:
+            self.caches[model] = pool.compare(self.caches[model], model, self.picture, decoding, arms)
         return texts
 
-    def checker(self, model: str) -> tuple[Verifier, Vocabulary]:
+    @property
+    def detection(self) -> Detection | None:
+        return next((cache.detection for cache in list(self.caches.values()) if cache.detection), None)
+
+    def verifier(self, model: str) -> tuple[Verifier, Vocabulary]:
         """The visitor's word overrules the detector's, and taking a detected object off the list denies it."""
-        found = self.findings.evidence(model)
+        found = self.caches.get(model, PhotoCache()).detection
         detected = found.verdict if found else by_labels((), coco_vocabulary().categories)
         if self.corrections is None:
             return detected, coco_vocabulary()
@@ -105,9 +116,8 @@ class Request:
         return _opened(self.source)
 
     @property
-    def arms(self) -> list[Edit | None]:
-        """The original, and the edit."""
-        return [None, _edit(self.source, self.setting)]
+    def arm(self) -> Arm:
+        return Arm.of(_edit(self.source, self.setting))
 
     def edit(self, **changes: Any) -> Edit:
         return self.profile.edit(**dict(self.setting) | changes)

@@ -1,4 +1,4 @@
-"""Swapping a model's attention for a while, and the kind that runs fastest."""
+"""The kind of attention that runs fastest."""
 
 import math
 from collections.abc import Iterator
@@ -22,21 +22,13 @@ _SCORES_AT_ONCE = 2**21
 
 
 @contextmanager
-def attending(config: Any, implementation: str) -> Iterator[None]:
-    before, config._attn_implementation = config._attn_implementation, implementation
-    try:
-        yield
-    finally:
-        config._attn_implementation = before
-
-
-@contextmanager
 def fastest_attention(model: Any) -> Iterator[None]:
     """In place of SDPA, in the decoder and the vision tower."""
     with sdpa_kernel(_WITHOUT_CUDNN), ExitStack() as undo:
         for config in (model.get_decoder().config, getattr(model.config, "vision_config", None)):
-            if getattr(config, "_attn_implementation", None) == "sdpa":
-                undo.enter_context(attending(config, GROUPED))
+            if config is not None and config._attn_implementation == "sdpa":
+                undo.callback(setattr, config, "_attn_implementation", "sdpa")
+                config._attn_implementation = GROUPED
         yield
 
 

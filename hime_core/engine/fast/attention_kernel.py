@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from hime_core.analysis.his import BINS
+from hime_core.common.defaults import BINS
 
 SLOTS = triton.next_power_of_2(BINS)
 _TILE_BYTES = 2**14  # of a block of queries or keys; more would not fit in a small GPU's shared memory

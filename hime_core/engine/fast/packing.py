@@ -25,6 +25,8 @@ class PackedLayers:
         fits = helps and sum(m.weight.nbytes for m in linears) < _SHARE_OF_FREE_MEMORY * free_bytes(model.device)
         self._linears = linears if fits and torch.backends.mkldnn.is_available() else []
         self._packed: dict[nn.Linear, tuple[object, torch.Tensor]] = {}
+        for module in self._linears[:1]:  # these private calls fail here, if they fail, and not in a caption
+            _forward(module, self._weight(module), module.weight.new_zeros(1, module.in_features))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

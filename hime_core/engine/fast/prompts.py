@@ -1,4 +1,4 @@
-"""Reading a batch's prompts ahead of decoding: each photo once, however many questions, beams or edits follow it."""
+"""Prefilling a batch's prompts: each photo once, however many questions, beams or edits follow it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,16 +27,16 @@ class Prompts:
         self._cache = reserved_cache(model.config, 0, 0)
         self._entering: dict[int, torch.Tensor] = {}  # by chunk, what the first edited layer is given
 
-    def whole(self) -> dict[str, Any]:
-        """Inputs for `generate`, which then reads the prompts itself."""
+    def without_prefill(self) -> dict[str, Any]:
+        """Inputs for `generate`, which then runs the prompts itself."""
         cache = reserved_cache(self._model.config, max(map(len, self.queries)), self.new_tokens)
         return {**self._encoder.collate(self.queries), "cache": cache}
 
-    def read(self) -> dict[str, Any]:
+    def prefill(self) -> dict[str, Any]:
         """Inputs for `generate` with the prompts' heads in the cache, under the edit that is now applied."""
         model, collate, beams = self._model, self._encoder.collate, self.beams
         if len(self.queries) == beams == 1 or any(self._cache.is_sliding):  # a window would count the padding
-            return self.whole()
+            return self.without_prefill()
         keys, heads, tails = self._split()
         head, joined = collate([heads[key] for key in keys]), collate(tails)
         joined |= {name: torch.cat([head[name], joined[name]], dim=1) for name in self.queries[0].tokens}
@@ -58,7 +58,7 @@ class Prompts:
         }
 
     def _split(self) -> tuple[list[object], dict[object, Query], list[Query]]:
-        """Each row's key, the head for each key, and each row's tail. Rows about one photo share it as their head."""
+        """Each row's key, each key's head, and each row's tail. The cut is after the photo if rows share one."""
         image_token = getattr(self._model.config, "image_token_id", None)
         shared = image_token is not None and len({id(query.features) for query in self.queries}) < len(self.queries)
         heads: dict[object, Query] = {}

@@ -1,71 +1,27 @@
-"""`grounded`, this project's extension: directions from where the model comes near to naming absent objects.
-
-A natural-gradient step on an objective of hallucination and recall, cut to low rank. A second round captions the photos
-under that edit and corrects what it leaves or adds. See docs/method.md.
-"""
+"""One natural-gradient step on `log H - recall_weight log T + VAGUE_WEIGHT log V`, cut to low rank."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from hime_core.analysis.svd import Subspace, precise, top_singular
+from hime_core.analysis.object_mass import Mass, ObjectTokens
+from hime_core.analysis.svd import precise, top_singular
 from hime_core.common import distributed
 from hime_core.common.errors import HimeError
 from hime_core.common.progress import Bar
 from hime_core.data.datasets import Sample
-from hime_core.editing.edit import Edit
-from hime_core.engine.forcing import caption_tokens, prefill
+from hime_core.editing.edit import Edit, Subspace
+from hime_core.engine.forcing import finish_logits, teacher_force
 from hime_core.engine.inputs import Query
-from hime_core.engine.logits import logits_and_slopes
 from hime_core.engine.vlm import VLM
-from hime_core.methods.grounded import object_mass
-from hime_core.methods.grounded.object_mass import Mass, ObjectTokens
 from hime_core.models.hardware import free_bytes
 from hime_core.objects.vocabulary import Vocabulary
-from hime_core.profile import GROUNDED_STEP
 
-
-class Round(NamedTuple):
-    caption_tokens: int
-    recall_weight: float  # of log T against log H; higher under an edit, where little of H is left to trade
-    weight: float
-
-
-ROUNDS = (
-    Round(caption_tokens=128, recall_weight=0.8, weight=1),
-    Round(caption_tokens=64, recall_weight=1.8, weight=0.5),
-)
 VAGUE_WEIGHT = 0.08
 DAMPING = 0.3  # of the mean eigenvalue
-SIMILARITY_LIMIT = 0.015  # of the photos; more alike than that share their weight
-# The Fisher matrix and the vague words settle long before the objects do, and each costs a backward pass.
-FISHER_CAPTIONS_PER_DIMENSION = 0.25
 _SHARE_OF_FREE_MEMORY = 0.7  # for the statistics; the rest is for a batch's activations
-
-CHOICES = {  # for a profile to record, and for saved work to be told apart by
-    "rounds": [each._asdict() for each in ROUNDS],
-    "vague": VAGUE_WEIGHT,
-    "damping": DAMPING,
-    "step": GROUNDED_STEP,
-    "near_miss": object_mass.NEAR_MISS,
-    "crowd": SIMILARITY_LIMIT,
-    "window": object_mass.WINDOW,
-    "person_weight": object_mass.PERSON_WEIGHT,
-    "openings": object_mass.MIN_OPENINGS,
-    "opening_letters": object_mass.MIN_OPENING_LETTERS,
-}
-
-
-def photo_weights(samples: Sequence[Sample]) -> list[float]:
-    """Less than 1 for photos whose labels many others have. A crowd of bathrooms would teach "sink sink sink"."""
-    things = [(sample.objects or frozenset()) - {"person"} for sample in samples]
-    names = sorted(frozenset().union(*things))
-    labels = torch.nn.functional.normalize(torch.tensor([[float(name in own) for name in names] for own in things]))
-    likeness = (labels @ (labels.T @ labels) * labels).sum(1) / len(samples)  # the mean squared cosine to all photos
-    return (SIMILARITY_LIMIT / likeness.clamp(min=SIMILARITY_LIMIT)).tolist()
 
 
 def statistics_device(vlm: VLM) -> torch.device:
@@ -112,27 +68,20 @@ class Statistics:
         The covariance and the Fisher matrix are the first round's, the latter from those few captions.
         """
         vlm, tokens, head = self._vlm, self._tokens, self._vlm.model.get_output_embeddings()
-        ids, mask = caption_tokens(vlm, captions)
         dtype = torch.bfloat16 if vlm.model.dtype == torch.bfloat16 else torch.float32  # fp16 would overflow
-        unedited: list[torch.Tensor] = []
-        outputs: list[torch.Tensor] = []
+        unedited: list[torch.Tensor] = []  # each layer's down_proj output (rows, tokens, width), before the edit
+        outputs: list[torch.Tensor] = []  # and after it
 
-        def keep_unedited(module: Any, args: Any, output: torch.Tensor) -> None:
-            unedited.append(output.detach())
-
-        def keep(module: Any, args: Any, output: torch.Tensor) -> None:
-            outputs.append(output.requires_grad_())
+        def keep_outputs(mask: torch.Tensor) -> ExitStack:
+            hooks = ExitStack()
+            for watch in (layer.mlp.down_proj.register_forward_hook for layer in vlm.layers):
+                hooks.enter_context(watch(lambda module, args, y: unedited.append(y.detach()), prepend=True))
+                hooks.enter_context(watch(lambda module, args, y: outputs.append(y.requires_grad_())))
+            return hooks
 
         with vlm.editing([edit]), torch.enable_grad():
-            prefix = prefill(vlm, queries)
-            with ExitStack() as hooks:
-                for layer in vlm.layers:
-                    hooks.enter_context(layer.mlp.down_proj.register_forward_hook(keep_unedited, prepend=True))
-                    hooks.enter_context(layer.mlp.down_proj.register_forward_hook(keep))
-                hidden = prefix.follow(ids, mask)
-            logits, slopes = logits_and_slopes(vlm.model, hidden)
-            probs = logits.softmax(-1)
-            del logits
+            ids, mask, hidden = teacher_force(vlm, queries, captions, keep_outputs)
+            probs, slopes = _probabilities(vlm, hidden.detach())
             if not probs.isfinite().all():
                 raise HimeError("The model gave probabilities that are not finite; load it in bf16 or fp32.")
             # A log-probability's gradient is its token's row less the expected row, so no pass needs the whole head.
@@ -165,7 +114,7 @@ class Statistics:
                 fs = gradients(log_probs[mask[: len(seeds)]].sum())
                 _accumulate(self.fisher, fs, fs)
 
-    def solve(self, this: Round) -> Subspace:
+    def solve(self, recall_weight: float, weight: float) -> Subspace:
         """End a round, adding the other processes' statistics to these. Returns the directions of all rounds so far."""
         metric = [] if self._rounds else [*self.covariance, *self.fisher, self.positions]
         for sums in (*self.moments.flatten(0, 1), self.totals, *metric):
@@ -178,7 +127,7 @@ class Statistics:
             m_h, m_t, m_v = precise(self.moments[:, layer] * scales[:, None, None], self._vlm.device)
             whiten_in = _whitener(precise(self.covariance[layer] / positions[0], self._vlm.device))
             whiten_out = _whitener(precise(self.fisher[layer] / positions[1], self._vlm.device))
-            gradient = this.weight * (m_h - this.recall_weight * m_t + VAGUE_WEIGHT * m_v)
+            gradient = weight * (m_h - recall_weight * m_t + VAGUE_WEIGHT * m_v)
             if self._rounds:
                 gradient += self._solved[layer].to(gradient)
             self._solved[layer] = gradient.float().cpu()
@@ -188,6 +137,13 @@ class Statistics:
         self.totals.zero_()
         self._rounds += 1
         return Subspace(*(torch.stack(part).float() for part in zip(*distributed.gather(layers), strict=True)))
+
+
+def _probabilities(vlm: VLM, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Next-token probabilities, and each logit's slope in the output layer's value: (rows, tokens, vocabulary)."""
+    raw = vlm.model.get_output_embeddings()(hidden).float().requires_grad_()
+    logits = finish_logits(vlm.model, raw)
+    return logits.detach().softmax(-1), torch.autograd.grad(logits.sum(), raw)[0]
 
 
 def _accumulate(sums: torch.Tensor, left: list[torch.Tensor], right: list[torch.Tensor]) -> None:

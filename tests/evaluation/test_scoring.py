@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import write_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_up import write_lines
 from pycocoevalcap.bleu.bleu import Bleu
 from scipy.stats import bootstrap
 
@@ -162,4 +162,4 @@ def test_file_names_and_captions_stay_text_in_a_report(cli, tmp_path):
 
 def test_scoring_never_imports_torch():
     check = "import sys, hime_ui.cli.main, hime_ui.report; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", check], check=True, cwd=Path(__file__).parent.parent)
+    subprocess.run([sys.executable, "-c", check], check=True, cwd=Path(__file__).parents[2])

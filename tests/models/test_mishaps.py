@@ -11,8 +11,8 @@ import httpx
 import huggingface_hub
 import pytest
 import torch
-from conftest import write_dataset
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
+from made_up import write_dataset
 from safetensors.torch import load_file, save_file
 
 import hime_core as hime
@@ -69,20 +69,6 @@ def test_missing_or_non_finite_weights_are_refused(tiny_folder, samples, tmp_pat
         hime.load(folder)
 
 
-def test_a_batch_that_runs_out_of_memory_is_split(vlm, samples, monkeypatch):
-    photos, generate = [sample.image for sample in samples], vlm.model.generate
-    expected = vlm.caption(photos, max_new_tokens=4)
-
-    def cramped(**inputs):
-        if len(inputs["input_ids"]) > 3:
-            torch.empty(2**50)
-        return generate(**inputs)
-
-    monkeypatch.setattr(vlm.model, "generate", cramped)
-    assert vlm.caption(photos, max_new_tokens=4) == expected
-    assert list(vlm.answer_under_each(list(map(vlm.encode, photos)), [None, None], 4)) == [expected] * 2
-
-
 def test_a_process_killed_while_writing_leaves_the_old_file_whole(tmp_path):
     (tmp_path / "profile").write_text("whole")
     script = """
@@ -92,5 +78,5 @@ with staged(sys.argv[1]) as draft:
     draft.write_text("half")
     os._exit(9)
 """
-    killed = subprocess.run([sys.executable, "-c", script, tmp_path / "profile"], cwd=Path(__file__).parent.parent)
+    killed = subprocess.run([sys.executable, "-c", script, tmp_path / "profile"], cwd=Path(__file__).parents[2])
     assert (killed.returncode, (tmp_path / "profile").read_text()) == (9, "whole")

@@ -5,7 +5,7 @@ import torch
 
 import hime_core as hime
 from hime_core.engine.fast import attention
-from hime_core.engine.forcing import caption_tokens, prefill
+from hime_core.engine.forcing import teacher_force
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -24,7 +24,7 @@ def test_in_bf16_a_model_is_as_near_to_fp32_by_products_as_by_sdpa(vlm, tiny_fol
     def hidden(model):
         queries = [model.encode(samples[0].image, prompt) for prompt in prompts]
         with model.editing(), torch.no_grad():
-            return prefill(model, queries).follow(*caption_tokens(model, ["a dog"] * len(prompts))).float().cpu()
+            return teacher_force(model, queries, ["a dog"] * len(prompts)).hidden.float().cpu()
 
     errors = []
     for threshold in (torch.inf, 0):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from conftest import write_dataset, write_lines
+from made_up import write_dataset, write_lines
 from PIL import Image
 
 import hime_core as hime
@@ -25,9 +25,7 @@ def test_a_run_folder_holds_every_answer_and_its_scores(cli, tiny, vlm, profile,
     results, answers, samples = Results.load(tmp_path), read_answers(tmp_path), hime.read_dataset(held_out_file)
     assert [arm["name"] for arm in printed["arms"]] == [arm.name for arm in results.arms] == list(answers)
     edit = profile.edit("hime", k=3, layers=range(3))
-    assert answers[edit.setting.label] == {
-        s.image_id: vlm.caption(s.image, edit=edit, max_new_tokens=6) for s in samples
-    }
+    assert answers[edit.label] == {s.image_id: vlm.caption(s.image, edit=edit, max_new_tokens=6) for s in samples}
     assert list(json.loads((tmp_path / "manifest.json").read_text())["photos"]) == [s.image_id for s in samples]
     assert 'src="http' not in (tmp_path / "report.html").read_text(encoding="utf-8").split("</head>")[1]
 
@@ -38,7 +36,7 @@ def test_a_killed_run_resumes_with_every_photo_answered_once(cli, tiny, tmp_path
     arguments += ["--max-new-tokens", 24]
     command = [sys.executable, "-c", "from hime_ui.cli.main import main; main()", *map(str, arguments)]
     journal = out / "answers.jsonl"
-    with subprocess.Popen(command, cwd=Path(__file__).parent.parent, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stderr=subprocess.DEVNULL) as process:
         while not journal.exists() or journal.read_bytes().count(b"\n") < 30:
             assert process.poll() is None
             time.sleep(0.005)

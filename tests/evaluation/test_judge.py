@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from conftest import write_lines
+from made_up import write_lines
 from servers import serving
 
 from hime_core import HimeError

@@ -82,7 +82,7 @@ def zero_gpu(tmp_path):
             "ZEROGPU_OFFLOAD_DIR": str(tmp_path / "packed"),
             "ZEROGPU_MMAP_AUTOPRUNE_PATTERN": str(tmp_path / "model" / "*"),
             "ZEROGPU_PROC_SELF_CGROUP_PATH": str(tmp_path / "cgroup"),
-            "PYTHONPATH": str(Path(__file__).with_name("without_gpu")),
+            "PYTHONPATH": str(Path(__file__).parents[1] / "helpers" / "without_gpu"),
         }
         yield environment, runs
 

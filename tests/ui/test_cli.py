@@ -10,7 +10,7 @@ import pytest
 import hime_core as hime
 from hime_core.common.files import ASSETS
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def test_fit_then_compare(cli, vlm, tiny_folder, detector_folder, calibration_file, samples, tmp_path):

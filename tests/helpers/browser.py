@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from playwright.sync_api import expect, sync_playwright
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 LOOPBACK_ONLY = ["--disable-background-networking", "--no-proxy-server"]
 LOOPBACK_ONLY += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 expect.set_options(timeout=120_000)  # the first caption may wait for a download

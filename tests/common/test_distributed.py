@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from conftest import write_dataset
+from made_up import write_dataset
 
 import hime_core as hime
 from hime_core.evaluation.runner import read_answers
@@ -23,7 +23,7 @@ def test_two_processes_fit_tune_and_evaluate_as_one_does(cli, tiny_folder, detec
 
     launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "-m", "hime_ui"]
-    printed = subprocess.check_output(list(map(str, launcher + command("two"))), cwd=Path(__file__).parent.parent)
+    printed = subprocess.check_output(list(map(str, launcher + command("two"))), cwd=Path(__file__).parents[2])
     together, alone = json.loads(printed), json.loads(cli(*command("one")))
     assert together | {"profile": ""} == alone | {"profile": ""}
 

@@ -9,12 +9,12 @@ from importlib.metadata import requires
 import pytest
 import torch
 import transformers as tf
-from conftest import write_dataset, write_lines
+from made_up import write_dataset, write_lines
 from packaging.requirements import Requirement
 
 import hime_core as hime
-from hime_core.engine import attention_maps
-from hime_core.engine.logits import logits_and_slopes
+from hime_core.engine.fast.engine import working_kernel
+from hime_core.engine.forcing import finish_logits
 from hime_core.methods.grounded import statistics as grounded
 from hime_core.models import loading
 from hime_core.models.hardware import lock_for
@@ -82,7 +82,9 @@ def test_logits_are_scaled_and_capped_as_the_family_does_it(family):
     ids = torch.tensor([[3, 4, 5]])
     with torch.no_grad():
         hidden, expected = model.eval().base_model(input_ids=ids).last_hidden_state, model(input_ids=ids).logits
-        raw, (logits, slopes) = model.get_output_embeddings()(hidden), logits_and_slopes(model, hidden)
+        raw = model.get_output_embeddings()(hidden)
+    logits = finish_logits(model, raw.requires_grad_())
+    (slopes,) = torch.autograd.grad(logits.sum(), raw)
     torch.testing.assert_close(logits, expected)
     plain = {"aya_vision": 0.25, "paligemma": 1 - (raw / 0.1).tanh() ** 2, "idefics3": 1}[family]
     torch.testing.assert_close(slopes, torch.ones_like(raw) * plain)
@@ -97,7 +99,7 @@ def test_a_fit_that_would_not_fit_in_memory_is_refused_before_it_starts(vlm, sam
 
 
 def test_capture_does_without_kernels_that_cannot_run(caplog):
-    assert not attention_maps.kernels_work(torch.device("cpu"), torch.float32, 16)
+    assert not working_kernel(torch.device("cpu"), torch.float32, 16)
     assert "without the Triton kernels" in caplog.text
 
 

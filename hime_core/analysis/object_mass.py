@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -20,13 +20,20 @@ WINDOW = 64  # tokens; a late mention does not make up for an early one, which a
 NEAR_MISS = 0.04  # above this probability an object's count flattens, so that near misses teach as much as mentions
 MIN_OPENINGS = 3  # times that a token must open a word of an object's name, to stand for it
 MIN_OPENING_LETTERS = 3  # a shorter token opens too many other words, whatever these captions do with it
+CONSTANTS: dict[str, Any] = {
+    "person_weight": PERSON_WEIGHT,
+    "window": WINDOW,
+    "near_miss": NEAR_MISS,
+    "min_openings": MIN_OPENINGS,
+    "min_opening_letters": MIN_OPENING_LETTERS,
+}
 
 _WORD = re.compile(r"(?<= )[A-Za-z]+")
 
 
 class Mass(NamedTuple):
-    absent: torch.Tensor  # H
-    present: torch.Tensor  # T
+    absent: torch.Tensor  # H, for hallucination
+    present: torch.Tensor  # T, for truth
     vague: torch.Tensor  # V
 
 
@@ -50,7 +57,7 @@ class ObjectTokens:
             if words[word] not in reached and not counted:  # "toilets" is counted once its "toilet" is
                 self.spellings.setdefault(tuple(ids), words[word])
         if not self.spellings:
-            raise HimeError("The model's tokeniser can spell no object word, which `grounded` needs.")
+            raise HimeError("The model's tokeniser can spell no object word, so nothing can be counted.")
         ids = list(dict.fromkeys(token for spelling in self.spellings for token in spelling))
         vague = _single_tokens(vlm, dict.fromkeys(sorted(VAGUE_WORDS | HEDGES), ""))
         self.watched, self._first_vague = torch.tensor([*ids, *vague], device=vlm.device), len(ids)
@@ -68,7 +75,7 @@ class ObjectTokens:
     def objects(
         self, probs: torch.Tensor, ids: torch.Tensor, mask: torch.Tensor, samples: Sequence[Sample]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each caption's soft count of absent and of present objects, from the `probs` of the watched tokens."""
+        """Each caption's soft count of absent and of present objects, from `probs` (rows, tokens, watched tokens)."""
         present = self._table([sample.objects or frozenset() for sample in samples])
         absent = (1 - present) * (1 - self._table([sample.unsure for sample in samples]))
         present = present * (1 - (1 - PERSON_WEIGHT) * self._table([frozenset({"person"})]))

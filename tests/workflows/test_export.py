@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import hime_core as hime
 from hime_core.common.files import ASSETS
-from hime_core.engine.forcing import caption_tokens, prefill
+from hime_core.engine.forcing import teacher_force
 from hime_core.workflows import export
 
 
@@ -35,7 +35,9 @@ def test_a_quantised_model_fits_takes_edits_and_exports_from_the_full_weights(
     small = hime.load(tiny_folder, quantize=quantize)
     assert not small.layers[0].mlp.down_proj.weight.is_floating_point()
     # Random weights write quite different captions after any rounding, so both models read the same ones.
-    monkeypatch.setattr("hime_core.workflows.fit._own_captions", lambda _, photos, *rest: [s.truthful for s in photos])
+    monkeypatch.setattr(
+        "hime_core.analysis.calibration.Calibration.captions", lambda own, *rest: [s.truthful for s in own.samples]
+    )
     fitted, full = (hime.fit(model, samples[:2]) for model in (small, vlm))
     first_values = [each.subspaces["grounded"].values[0, 0] for each in (fitted, full)]
     assert 0.5 < first_values[0] / first_values[1] < 2  # gradients reach the first layer through the quantised ones
@@ -44,7 +46,7 @@ def test_a_quantised_model_fits_takes_edits_and_exports_from_the_full_weights(
     assert small.caption(photo, edit=edit, max_new_tokens=8) != small.caption(photo, max_new_tokens=8)
     adapters = [hime.export(model, profile.edit(), tmp_path / name) for name, model in [("a", small), ("b", vlm)]]
     torch.testing.assert_close(*(load_file(folder / "adapter_model.safetensors") for folder in adapters))
-    assert profile.edit().setting.label in (adapters[0] / "README.md").read_text(encoding="utf-8")
+    assert profile.edit().label in (adapters[0] / "README.md").read_text(encoding="utf-8")
 
 
 _WITHOUT_OUR_CODE = """
@@ -81,7 +83,7 @@ def test_real_exports_give_the_edited_logits_in_a_process_without_our_code(tmp_p
 
     def logits(edit):
         with vlm.editing([edit]):
-            return vlm.model.lm_head(prefill(vlm, [vlm.encode(photo)]).follow(*caption_tokens(vlm, [caption])))[0]
+            return vlm.model.lm_head(teacher_force(vlm, [vlm.encode(photo)], [caption]).hidden)[0]
 
     original, edited = logits(None), logits(edit)
     # The merged weights are rounded to the checkpoint's 16 bits.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from conftest import write_lines
+from made_up import write_lines
 
 import hime_core as hime
 

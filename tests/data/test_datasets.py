@@ -3,7 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from conftest import write_lines
+from made_up import write_lines
 
 from hime_core import HimeError, Sample, read_dataset
 from hime_core.data.pairs import Cooccurrence, PairBuilder

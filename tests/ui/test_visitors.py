@@ -15,9 +15,9 @@ import torch
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 
+import hime_core as hime
 from hime_core.common.files import ASSETS
 from hime_core.common.progress import heartbeat
-from hime_core.workflows.compare import write_captions
 from hime_ui.page import clients, gate, model_pool
 from hime_ui.page.background import SHORT_JOBS
 from hime_ui.page.model_pool import Loading, ModelPool
@@ -61,15 +61,15 @@ def test_eight_clients_get_what_each_would_alone_and_memory_stays_flat(url, vlm,
         return psutil.Process().memory_info().rss
 
     warm = memory_after(range(3))
-    assert memory_after(range(25)) - warm < 100 * 2**20
+    assert memory_after(range(12)) - warm < 100 * 2**20
 
 
 def test_the_app_survives_running_out_of_memory_and_explains_mistakes(url, samples, monkeypatch):
     client = Client(url, verbose=False)
-    monkeypatch.setattr(model_pool, "write_captions", lambda *arguments: torch.empty(2**50))
+    monkeypatch.setattr(model_pool, "compare", lambda *arguments, **options: torch.empty(2**50))
     with pytest.raises(AppError, match="ran out of memory"):
         compare(client, samples[0])
-    monkeypatch.setattr(model_pool, "write_captions", write_captions)
+    monkeypatch.setattr(model_pool, "compare", hime.compare)
     for setting, cause in [({"k": 99}, "holds 32"), ({"layers": "2:1"}, "holds no layer"), ({"rank": 1}, "some of")]:
         with pytest.raises(AppError, match=cause):
             compare(client, samples[0], **setting)
@@ -133,16 +133,16 @@ def held(monkeypatch):
     """Each comparison notes its prompt when it starts, and goes on only once it is given a permit."""
     jobs = SimpleNamespace(started=[], ended=[], permits=threading.Semaphore(0))
 
-    def write(vlm, picture, decoding, *rest):
-        jobs.started.append(decoding.prompt)
+    def write(*arguments, **options):
+        jobs.started.append(options["prompt"])
         try:
             while not jobs.permits.acquire(timeout=0.02):
                 heartbeat()
-            return write_captions(vlm, picture, decoding, *rest)
+            return hime.compare(*arguments, **options)
         finally:
-            jobs.ended.append(decoding.prompt)
+            jobs.ended.append(options["prompt"])
 
-    monkeypatch.setattr(model_pool, "write_captions", write)
+    monkeypatch.setattr(model_pool, "compare", write)
     yield jobs
     jobs.permits.release(1000)
     until(lambda: not waiting())

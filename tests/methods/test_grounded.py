@@ -5,14 +5,20 @@ from dataclasses import replace
 
 import pytest
 import torch
+from PIL import Image
 
 import hime_core as hime
-from hime_core.editing.edit import Factors, applied
-from hime_core.engine.forcing import caption_tokens, prefill
-from hime_core.methods.grounded import statistics as grounded
-from hime_core.methods.grounded.object_mass import NEAR_MISS, PERSON_WEIGHT, WINDOW, ObjectTokens
+from hime_core.analysis.object_mass import NEAR_MISS, PERSON_WEIGHT, WINDOW, ObjectTokens
+from hime_core.editing.edit import Factors
+from hime_core.engine.forcing import prefill, teacher_force
+from hime_core.engine.hooks import applied
+from hime_core.methods.grounded import STEP, fit
+from hime_core.methods.grounded.statistics import VAGUE_WEIGHT, Statistics
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
-from hime_core.profile import GROUNDED_STEP
+
+
+def caption_tokens(vlm, texts):
+    return teacher_force(vlm, [vlm.encode(Image.new("RGB", (8, 8)))] * len(texts), texts)[:2]
 
 
 def test_mass_is_sorted_into_absent_present_and_vague(vlm, samples):
@@ -60,8 +66,8 @@ def test_a_token_of_a_letter_or_two_stands_for_no_object(vlm):
 
 def test_a_crowd_of_like_photos_counts_for_less(samples):
     labels = [{"sink"}] * 10 + [{"sink", "kite"}] * 10 + [{"car", "person"}] + [{"person"}] * 79
-    weights = grounded.photo_weights([replace(samples[0], objects=frozenset(names)) for names in labels])
-    crowded = grounded.SIMILARITY_LIMIT / ((10 + 10 / 2) / 100)
+    weights = fit.photo_weights([replace(samples[0], objects=frozenset(names)) for names in labels])
+    crowded = fit.SIMILARITY_LIMIT / ((10 + 10 / 2) / 100)
     assert [weights[index] for index in (0, 10, 20, 99)] == pytest.approx([crowded, crowded, 1, 1])
 
 
@@ -70,44 +76,46 @@ def test_a_crowd_of_like_photos_counts_for_less(samples):
 def test_a_small_step_lowers_the_objective_by_the_predicted_amount(vlm, profile, samples, weighting, rounds):
     queries, texts = [vlm.encode(sample.image) for sample in samples], [sample.truthful for sample in samples]
     tokens, weights = ObjectTokens(vlm, coco_vocabulary(), texts), [1.0, 0.25] * 4
-    statistics, (ids, mask) = grounded.Statistics(vlm, coco_vocabulary(), texts), caption_tokens(vlm, texts)
+    statistics, (ids, mask) = Statistics(vlm, coco_vocabulary(), texts), caption_tokens(vlm, texts)
     earlier = [profile.edit("grounded", strength=strength, layers=range(3)) for strength in (0, 1)][:rounds]
-    for this, edit in zip(grounded.ROUNDS, earlier, strict=False):
+    for this, edit in zip(fit.ROUNDS, earlier, strict=False):
         for part in (slice(0, 3), slice(3, None)):
             statistics.add(queries[part], texts[part], samples[part], weights[part], range(len(texts[part])), edit)
-        fitted = replace(profile, subspaces={"grounded": statistics.solve(this)})
+        fitted = replace(profile, subspaces={"grounded": statistics.solve(*this)})
     step = fitted.edit("grounded", k=4, layers=range(3), strength=0.001, weighting=weighting)
 
     def objective(this, edit, factors):
         with applied(vlm.layers, [edit]):
             prefix = prefill(vlm, queries)
         with applied(vlm.layers, [replace(edit, factors=factors)]):
-            probs = vlm.model.get_output_embeddings()(prefix.follow(ids, mask)).softmax(-1)[:, :, tokens.watched]
+            probs = vlm.model.get_output_embeddings()(teacher_force(vlm, prefix, texts).hidden).softmax(-1)[
+                :, :, tokens.watched
+            ]
         h, t = (math.log(counts @ torch.tensor(weights)) for counts in tokens.objects(probs, ids, mask, samples))
-        return h - this.recall_weight * t + grounded.VAGUE_WEIGHT * math.log(tokens.vague(probs, mask))
+        return h - this.recall_weight * t + VAGUE_WEIGHT * math.log(tokens.vague(probs, mask))
 
     drop = 0
-    for this, edit in zip(grounded.ROUNDS, earlier, strict=False):
+    for this, edit in zip(fit.ROUNDS, earlier, strict=False):
         further = step.factors | {
-            site: Factors(*map(torch.cat, zip(own, step.factors[site], strict=True)))
+            site: Factors(*map(torch.cat, zip(own[:2], step.factors[site][:2], strict=True)))
             for site, own in edit.factors.items()
             if site in step.factors
         }
         drop += this.weight * (objective(this, edit, edit.factors) - objective(this, edit, edit.factors | further))
-    assert drop == pytest.approx(GROUNDED_STEP * 0.001, rel=0.03)
+    assert drop == pytest.approx(STEP * 0.001, rel=0.03)
     assert all(parameter.grad is None for parameter in vlm.model.parameters())
 
 
 def test_the_second_round_reads_what_the_first_rounds_edit_writes(vlm, samples, monkeypatch):
-    read, add = [], grounded.Statistics.add
+    read, add = [], Statistics.add
 
     def spy(self, queries, captions, *rest):
         read.append((list(captions), rest[-1]))
         add(self, queries, captions, *rest)
 
-    monkeypatch.setattr(grounded.Statistics, "add", spy)
+    monkeypatch.setattr(Statistics, "add", spy)
     hime.fit(vlm, samples[:2])
-    monkeypatch.setattr(grounded, "ROUNDS", grounded.ROUNDS[:1])
+    monkeypatch.setattr(fit, "ROUNDS", fit.ROUNDS[:1])
     first = hime.fit(vlm, samples[:2]).edit("grounded")
     (_, none), (captions, edit), _ = read
     assert (none, edit.digest) == (None, first.digest)

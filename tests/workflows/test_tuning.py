@@ -2,7 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from conftest import write_dataset
+from made_up import write_dataset
 
 import hime_core as hime
 from hime_core.evaluation.results import ArmScores
@@ -23,7 +23,7 @@ def test_a_plain_folder_becomes_a_tuned_profile_and_a_second_run_repeats_nothing
     assert (len(profile.provenance.photos), first["measured"]["photos"]) == (7, 3)
     assert profile.edit("grounded").setting.model_dump(mode="json") == first["setting"]
     assert profile.edit("grounded").measured.edited == first["measured"]["edited"]
-    monkeypatch.setattr(hime.VLM, "_decode", None)
+    monkeypatch.setattr("hime_core.engine.generate.Engine.decode", None)
     monkeypatch.setattr(Screen, "_measure", None)
     monkeypatch.delattr(hime.Detector, "detect")
     again = cli(*command, "--finalists", 1)

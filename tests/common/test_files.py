@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import write_lines
+from made_up import write_lines
 
 import hime_core as hime
 from hime_core.common.files import staged
@@ -26,9 +26,8 @@ def test_a_report_replaces_only_a_report(cli, tmp_path):
 
 
 def test_a_profile_is_replaced_only_when_that_is_asked_for(
-    cli, tiny_folder, profile_file, calibration_file, held_out_file, tmp_path, monkeypatch
+    cli, tiny_folder, profile_file, calibration_file, held_out_file, tmp_path, monkeypatch, one_candidate
 ):
-    monkeypatch.setattr("hime_core.workflows.tune._axes", lambda *arguments: [[]])  # one candidate is enough
     mine = shutil.copy(profile_file, tmp_path / "mine")
     to_mine = ["--model", tiny_folder, "--out", mine]
     for command in ("fit", "tune"):
@@ -51,7 +50,7 @@ with staged(sys.argv[1]) as draft:
     (draft / "model.safetensors").write_text("half")
     os._exit(9)
 """
-    subprocess.run([sys.executable, "-c", script, tmp_path / "out"], cwd=Path(__file__).parent.parent)
+    subprocess.run([sys.executable, "-c", script, tmp_path / "out"], cwd=Path(__file__).parents[2])
     assert len(list(tmp_path.iterdir())) == 1
     (tmp_path / ".hime-my-notes").mkdir()
     (tmp_path / "out").mkdir()

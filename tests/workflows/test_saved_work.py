@@ -7,9 +7,9 @@ from functools import partial
 
 import pytest
 import torch
-from conftest import write_dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_up import write_dataset
 from safetensors.torch import load_file, save_file
 
 import hime_core as hime
@@ -76,7 +76,7 @@ def test_cached_features_follow_the_vision_towers_weights(vlm, tiny_folder, samp
 
 
 def test_calibration_redoes_just_what_a_changed_input_determines(
-    vlm, tiny_folder, detector_folder, tmp_path, monkeypatch
+    vlm, tiny_folder, detector_folder, tmp_path, monkeypatch, one_candidate
 ):
     (tmp_path / "photos").mkdir()
     labelled, done = hime.read_dataset(write_dataset(tmp_path / "photos", seed=7)), set()
@@ -84,7 +84,6 @@ def test_calibration_redoes_just_what_a_changed_input_determines(
     for owner, name in [(hime.Detector, "detect"), (calibration, "fit"), (Screen, "_measure")]:
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, real=real, name=name, **k: done.add(name) or real(*a, **k))
-    monkeypatch.setattr("hime_core.workflows.tune._axes", lambda *arguments: [[]])  # one candidate is enough
     change_weight(other_detector := shutil.copytree(detector_folder, tmp_path / "detector"), "bbox")
     MODEL_CHANGES["output layer"](other_model := shutil.copytree(tiny_folder, tmp_path / "model"))
     usual = {"vlm": vlm, "samples": photos, "detector": partial(hime.Detector, detector_folder), "method": "nullu"}
@@ -103,8 +102,7 @@ def test_calibration_redoes_just_what_a_changed_input_determines(
         assert done == expected, change
 
 
-def test_tuning_with_other_labels_screens_again(vlm, profile, held_out_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("hime_core.workflows.tune._axes", lambda *arguments: [[]])
+def test_tuning_with_other_labels_screens_again(vlm, profile, held_out_file, tmp_path, monkeypatch, one_candidate):
     photos = hime.read_dataset(held_out_file)[:2]
     for samples in (photos, [replace(sample, objects=frozenset({"kite"})) for sample in photos]):
         hime.tune(vlm, profile, samples, tmp_path)
@@ -114,9 +112,9 @@ def test_tuning_with_other_labels_screens_again(vlm, profile, held_out_file, tmp
 
 def test_two_profiles_edits_are_two_arms_and_neither_is_scored_on_its_own_photos(vlm, profile, held_out_file, tmp_path):
     photos = hime.read_dataset(held_out_file)
-    other = hime.fit(vlm, photos[:4], with_grounded=False)
+    other = hime.fit(vlm, photos[:4], methods=["hime", "nullu"])
     edits = [fitted.edit("nullu", k=3, layers="0:3") for fitted in (profile, other)]
-    assert edits[0].setting.label == edits[1].setting.label
+    assert edits[0].label == edits[1].label
     results = hime.evaluate(vlm, profile, hime.Chair(photos[4:]), tmp_path / "run", edits, max_new_tokens=6)
     for arm, edit in zip(results.arms[1:], edits, strict=True):
         answer = read_answers(tmp_path / "run")[arm.name][photos[4].image_id]

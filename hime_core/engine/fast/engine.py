@@ -1,0 +1,90 @@
+"""The engine with every speed-up in use."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, cached_property, partial
+from typing import Any
+
+import torch
+
+from hime_core.common.errors import first_line, log
+from hime_core.engine.attention_maps import attend_and_reduce
+from hime_core.engine.fast.attention import fastest_attention
+from hime_core.engine.fast.drafting import LONGEST_GUESS, drafted_greedy
+from hime_core.engine.fast.graphs import Recorder, recorder_for, replaying
+from hime_core.engine.fast.packing import PackedLayers
+from hime_core.engine.fast.prompts import Prompts
+from hime_core.engine.generate import Edits, Engine, OnText
+from hime_core.engine.inputs import Query
+from hime_core.engine.values import Generation
+
+
+class FastEngine(Engine):
+    def __init__(self, vlm: Any) -> None:
+        super().__init__(vlm)
+        self._packed = PackedLayers(vlm.model)
+
+    @cached_property
+    def recorder(self) -> Recorder | None:
+        """Not made before it is needed: on ZeroGPU, a model is loaded where there is no GPU."""
+        return recorder_for(self.vlm.model, self.vlm.quantize)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._packed.in_use(), fastest_attention(self.vlm.model):
+            yield
+
+    def generate(
+        self,
+        queries: Sequence[Query],
+        edits: Edits,
+        max_new_tokens: int,
+        num_beams: int,
+        on_text: OnText = None,
+        drafts: Sequence[Generation] = (),
+    ) -> list[Generation]:
+        prompts = Prompts(self.vlm.model, self.vlm.encoder, queries, max_new_tokens, num_beams)
+        return self._generate(prompts, edits, on_text, drafts)
+
+    def generate_each(
+        self, queries: Sequence[Query], edits: Edits, max_new_tokens: int, num_beams: int
+    ) -> Iterator[list[Generation]]:
+        """The prompts pass only once through the layers that none of the edits changes."""
+        unedited = min((site.layer for edit in edits if edit for site in edit.factors), default=0)
+        prompts = Prompts(self.vlm.model, self.vlm.encoder, queries, max_new_tokens, num_beams, unedited)
+        return (self._generate(prompts, [edit]) for edit in edits)
+
+    def _generate(
+        self, prompts: Prompts, edits: Edits, on_text: OnText = None, drafts: Sequence[Generation] = ()
+    ) -> list[Generation]:
+        recorder = self.recorder
+        with self.vlm.editing(edits), torch.no_grad():
+            inputs = prompts.prefill() if len(edits) == 1 else prompts.without_prefill()
+            drafted, windowed = None, any(inputs["cache"].is_sliding)
+            if drafts and len(prompts.queries) == prompts.beams == 1 and not windowed:
+                drafted = partial(drafted_greedy, [list(draft.tokens) for draft in drafts], inputs)
+            width = 1 + LONGEST_GUESS * bool(drafted)
+            with replaying(recorder, self.vlm.model, inputs, width) if recorder and not windowed else nullcontext():
+                return self.decode(inputs | {"custom_generate": drafted}, prompts.new_tokens, prompts.beams, on_text)
+
+    @staticmethod
+    def attend_and_reduce(query: Any, key: Any, value: Any, *masks_and_scale: Any, softcap: Any = None) -> Any:
+        kernel = query.is_cuda and not softcap and working_kernel(query.device, value.dtype, query.shape[3])
+        return (kernel or partial(attend_and_reduce, softcap=softcap))(query, key, value, *masks_and_scale)
+
+
+@cache
+def working_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Any:
+    """The Triton kernel, if it runs here and agrees with torch. It needs Triton, a C compiler and a recent GPU."""
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = torch.randn(3, 1, 2, 70, head_size, generator=generator).to(device, dtype)
+    allowed = torch.ones(1, 70, 70, dtype=torch.bool, device=device).tril()
+    trial = query, key, value, allowed, torch.ones_like(allowed), head_size**-0.5
+    try:
+        from hime_core.engine.fast.attention_kernel import attend_and_reduce as kernel
+
+        ours, theirs = ((output, columns) for output, (_, columns) in (kernel(*trial), attend_and_reduce(*trial)))
+        torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.05)
+    except Exception as error:  # a compiler fails in many ways
+        return log.warning("Capturing without the Triton kernels: %s", first_line(error))
+    return kernel

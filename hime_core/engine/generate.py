@@ -1,0 +1,71 @@
+"""The plain engine: transformers' own `generate`, with each row of a batch under its edit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from hime_core.common.progress import heartbeat
+from hime_core.editing.edit import Edit
+from hime_core.engine.attention_maps import attend_and_reduce
+from hime_core.engine.inputs import Query
+from hime_core.engine.values import Generation
+
+if TYPE_CHECKING:
+    from hime_core.engine.vlm import VLM
+
+type Edits = Sequence[Edit | None]  # one for the whole batch, or one for each row; None is the original model
+type OnText = Callable[[list[str]], None] | None
+
+
+class Engine:
+    """Runs a model through public calls alone. `FastEngine` overrides these methods, and gives the same answers."""
+
+    attend_and_reduce = staticmethod(attend_and_reduce)
+
+    def __init__(self, vlm: "VLM") -> None:
+        self.vlm = vlm
+
+    def running(self) -> AbstractContextManager[Any]:
+        """Every use of the model is inside this block."""
+        return nullcontext()
+
+    def generate(
+        self,
+        queries: Sequence[Query],
+        edits: Edits,
+        max_new_tokens: int,
+        num_beams: int,
+        on_text: OnText = None,
+        drafts: Sequence[Generation] = (),
+    ) -> list[Generation]:
+        with self.vlm.editing(edits):
+            return self.decode(self.vlm.encoder.collate(queries), max_new_tokens, num_beams, on_text)
+
+    def generate_each(
+        self, queries: Sequence[Query], edits: Edits, max_new_tokens: int, num_beams: int
+    ) -> Iterator[list[Generation]]:
+        """One batch under one edit after another."""
+        return (self.generate(queries, [edit], max_new_tokens, num_beams) for edit in edits)
+
+    def decode(
+        self, inputs: dict[str, Any], max_new_tokens: int, num_beams: int, on_text: OnText = None
+    ) -> list[Generation]:
+        """`inputs` is a left-padded batch, with any further arguments of `generate`. The caller holds the model."""
+        model, tokenizer, (rows, start) = self.vlm.model, self.vlm.tokenizer, inputs["input_ids"].shape
+
+        def report(ids: torch.Tensor, scores: Any, **unused: Any) -> torch.Tensor:
+            """Stops nothing: a stopping criterion is the one callback that sees every row's tokens."""
+            if on_text:  # under beam search, each row's best candidate so far
+                texts = tokenizer.batch_decode(ids[:: len(ids) // rows, start:], skip_special_tokens=True)
+                on_text([text.strip() for text in texts])
+            else:
+                heartbeat()
+            return ids.new_zeros(len(ids), dtype=torch.bool)
+
+        options = {"max_new_tokens": max_new_tokens, "num_beams": num_beams, "stopping_criteria": [report]}
+        ids, end = model.generate(**inputs, **options, do_sample=False), model.generation_config.eos_token_id
+        return [
+            Generation.of(row, tokenizer, end if isinstance(end, list) else [end]) for row in ids[:, start:].tolist()
+        ]

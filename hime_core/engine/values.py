@@ -1,0 +1,41 @@
+"""What goes into the engine and what comes out of it, as plain values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Literal, NamedTuple
+
+from hime_core.common import defaults
+from hime_core.data.images import ImageLike
+
+
+class PhotoPrompt(NamedTuple):
+    image: ImageLike
+    prompt: str
+    persist: bool = False  # whether the photo's features may be cached on disk
+
+
+class Decoding(NamedTuple):
+    prompt: str = defaults.PROMPT
+    max_new_tokens: int = defaults.NEW_TOKENS
+    num_beams: int = 1
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One answer of a model."""
+
+    text: str
+    tokens: tuple[int, ...]  # without the end token
+    offsets: tuple[tuple[int, int], ...]  # each token's span in `text`; a character goes to the last of its tokens
+    stop: Literal["end", "limit"]  # the model wrote its end token, or reached the token limit
+
+    @classmethod
+    def of(cls, ids: Sequence[int], tokenizer: Any, end_tokens: Sequence[int]) -> "Generation":
+        """From the ids after a prompt, which may go on past an end token with padding."""
+        length = next((index for index, token in enumerate(ids) if token in end_tokens), len(ids))
+        openings = tokenizer.batch_decode([ids[:end] for end in range(length + 1)], skip_special_tokens=True)
+        text = openings[-1].strip()
+        ends = [min(len(opening.lstrip().rstrip("\ufffd")), len(text)) for opening in openings[:-1]] + [len(text)]
+        offsets = tuple(pairwise(accumulate(ends, max)))
+        return cls(text, tuple(ids[:length]), offsets, "end" if length < len(ids) else "limit")
