@@ -34,11 +34,16 @@ def read_rows(path: Path, known: Collection[str]) -> list[Record]:
         return _delimited_rows(path, text, known)
     records = parse_records(path, text)
     if len(records) == 1:
-        for rows in (records[0].value.get(name) for name in _WRAPPERS):
-            if isinstance(rows, list) and rows and isinstance(rows[0], dict):
-                records = list(entries(Record(str(path), rows), path))
+        for inner in (records[0].value.get(name) for name in _WRAPPERS):
+            if isinstance(inner, list) and inner and isinstance(inner[0], dict):
+                records = list(entries(Record(str(path), inner), path))
                 break
-    return [Record(where, {field_name(name): value for name, value in row.items()}) for where, row in records]
+        else:  # it may be one object from each id to its text
+            table = records[0].value
+            if all(isinstance(text, str) and field_name(key) not in known for key, text in table.items()):
+                records = [Record(f"{path}, entry {key}", {"id": key, "text": text}) for key, text in table.items()]
+    rows = [Record(where, {field_name(name): value for name, value in row.items()}) for where, row in records]
+    return _some(rows, path, known)
 
 
 def _delimited_rows(path: Path, text: str, known: Collection[str]) -> list[Record]:

@@ -83,9 +83,14 @@ def read_dataset(
     limit: int | None = None,
     by_name: bool = False,
 ) -> list[Sample]:
-    """Read a dataset, or its first `limit` photos, and check that those photos exist.
+    """Read a dataset, and check that its photos exist. Raises HimeError, naming the line, for a bad one.
 
-    `images` is their folder, if not the file's own. With `by_name`, the folders in its paths are ignored.
+    Args:
+        path: Our JSON Lines, one of COCO's or LURE's files, or a folder of photos.
+        images: The photos' folder, if the file's paths do not lead there.
+        vocabulary: What its labels, and the objects in COCO's captions, are read by. By default ours.
+        limit: Take only the first so many photos.
+        by_name: Ignore the folders in the file's paths.
     """
     samples = locate_samples(Path(path), images, vocabulary, by_name)[:limit]
     for sample in samples:

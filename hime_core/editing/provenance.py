@@ -40,7 +40,7 @@ class ModelIdentity(BaseModel):
 class CalibrationPhoto(BaseModel):
     image_id: str
     digest: str
-    sketch: str
+    sketch: str  # its perceptual hash
 
 
 class Measurement(BaseModel):

@@ -18,7 +18,7 @@ MAX_STRENGTH = 4.0
 class Setting(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    method: str
+    method: str = Field(pattern=r"^[\w-]{1,40}$")
     k: int = Field(ge=1)
     layers: tuple[int, int]  # counted from 0, half-open
     strength: float = Field(default=1.0, ge=0, le=MAX_STRENGTH, allow_inf_nan=False)

@@ -1,6 +1,7 @@
 """Opening a benchmark with known right answers by its name."""
 
 from pathlib import Path
+from typing import Literal
 
 from hime_core.common import defaults
 from hime_core.data.datasets import read_dataset
@@ -10,6 +11,8 @@ from hime_core.evaluation.mme import Mme
 from hime_core.evaluation.pope import Pope
 from hime_core.evaluation.pope_questions import Sampling
 from hime_core.objects.official import read_vocabulary
+
+BenchmarkName = Literal["chair", "pope", "mme", "llava-bench"]  # the last needs a judge, and is opened with it
 
 
 def open_benchmark(

@@ -50,6 +50,8 @@ METRICS = {
 
 
 class Chair(KeyedBenchmark):
+    """Caption each labelled photo of `samples` under `prompt`, and count mentions by `vocabulary`."""
+
     name = "chair"
     metrics = METRICS
     headline = ("chair_s", "chair_i")

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +30,8 @@ _KNOWN = [name for names in ROLES.values() for name in names]
 _LIKE_A_REPLY = re.compile(r"caption|answer|respon|pred|output|generat|reply|text|descri|completion")
 _LIKE_THE_TRUTH = re.compile(r"(^|_)(gt|ref|reference|ground|gold|human|true|target|prompt|question|input)(_|$)")
 _YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.IGNORECASE)
+_SENTENCE = re.compile(r"[A-Z]\w* [^.]*\w\.|(\S+\s+){12}")
+_PHOTO_FILE = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|heic|avif)$", re.IGNORECASE)
 _LABELS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
 _LONGEST_NAME = 1000  # anything longer in a photo's field is the photo itself
 
@@ -73,9 +75,15 @@ def read_layout(path: Path, kind: Kind, choices: Choices | None = None) -> list[
     chosen = {role: name for role, name in (choices or {}).items() if name in columns}
     free = {name: values for name, values in columns.items() if name not in chosen.values()}
     names = {role: [chosen[role]] if role in chosen else [n for n in ROLES[role] if n in free] for role in ROLES}
+    if "photo" not in chosen:  # a photo's file name shows what its field is, whatever that is called
+        names["photo"] += [n for n, values in free.items() if n not in _KNOWN and _mostly(_PHOTO_FILE.search, values)]
     if kind == "questions" or (kind == "yes-no answers" and _are_questions(free.get("text", []))):
         names["question"] += ["text"] if free.pop("text", None) else []
     names["reply"] = [] if kind == "questions" else [chosen.get("reply") or _reply_field(path, free, kind)]
+    if names["reply"] == [""]:
+        raise HimeError(
+            f"{path} has no field that is known to hold the reply; name one of {', '.join(columns)} with --field."
+        )
     assumed = False
     if kind == "captions":
         names["label"] = []
@@ -85,9 +93,9 @@ def read_layout(path: Path, kind: Kind, choices: Choices | None = None) -> list[
 
 
 def _unnested(row: dict[str, Any]) -> dict[str, Any]:
-    """lmms-eval keeps what it knows about a question in `doc`, and inside each metric."""
+    """LLaVA has room for more in `metadata`. lmms-eval keeps a question in `doc`, and inside each metric."""
     if "filtered_resps" not in row:
-        return row
+        return (row["metadata"] if isinstance(row.get("metadata"), dict) else {}) | row
     inner: dict[str, Any] = {}
     for name, value in row.items():
         if not isinstance(value, dict):
@@ -110,9 +118,11 @@ def _reply_field(path: Path, columns: dict[str, list[Any]], kind: Kind) -> str:
     if "prediction" in named:  # VLMEvalKit, where `answer` is the truth
         named, others = [name for name in named if name != "answer"], []
     if not named:
+        return ""
+    bare = all(text.lower() in ("yes", "no") for text in texts[named[0]])
+    if named + others == ["answer"] and bare and {"question", "category"} <= columns.keys():
         raise HimeError(
-            f"{path} has no field that is known to hold the model's reply; name one of "
-            f"{', '.join(others or columns) or 'its fields'} with --field."
+            f"{path} looks like a file of questions; if `answer` is the model's reply, say so with --field."
         )
     if rival := next((name for name in named + others if texts[name] != texts[named[0]]), None):
         raise HimeError(f"{path}: either `{named[0]}` or `{rival}` could be the model's reply; name it with --field.")
@@ -122,9 +132,17 @@ def _reply_field(path: Path, columns: dict[str, list[Any]], kind: Kind) -> str:
 def _could_be_replies(name: str, texts: list[str], kind: Kind) -> bool:
     if _LIKE_THE_TRUTH.search(name):
         return False
-    if kind != "captions" and 2 * sum(bool(_YES_OR_NO.match(text)) for text in texts) > len(texts):
+    if _LIKE_A_REPLY.search(name) and _mostly(lambda text: " " in text, texts):
         return True
-    return bool(_LIKE_A_REPLY.search(name)) and 2 * sum(" " in text for text in texts) > len(texts)
+    return (
+        _mostly(_SENTENCE.match, texts) and len(set(texts)) > 1
+        if kind == "captions"
+        else _mostly(_YES_OR_NO.match, texts)
+    )
+
+
+def _mostly(holds: Callable[[str], object], values: list[Any]) -> bool:
+    return 2 * sum(bool(holds(_text(value))) for value in values) > len(values)
 
 
 def _are_questions(values: list[Any]) -> bool:
@@ -132,7 +150,7 @@ def _are_questions(values: list[Any]) -> bool:
 
 
 def _are_labels(values: list[Any]) -> bool:
-    return 2 * sum(_label(value) is not None for value in values) > len(values)
+    return _mostly(lambda text: _label(text) is not None, values)
 
 
 def _label(value: Any) -> bool | None:

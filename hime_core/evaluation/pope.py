@@ -107,6 +107,8 @@ class Pope(KeyedBenchmark):
         if len(self.splits) > 1:
             counts = self.count_one(answers)
             arm.splits = {split: totals(counts, partial(_scores, split=split)) for split in self.splits}
+        echoes = [answers[q.id] for q in self.questions if q.prompt and q.prompt in answers[q.id]]
+        self.warn(arm, echoes, "repeat their question, which is scored as part of the reply")
         given = [answer for answer in self.given(answers) if answer.strip() and not is_thinking(answer)]
         unclear = [answer for answer in given if says_yes(answer) and not _YES.search(answer.split(".")[0])]
         self.warn(arm, unclear, "have neither yes nor no in their first sentence, and count as yes")

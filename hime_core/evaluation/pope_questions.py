@@ -204,6 +204,7 @@ def _photo_key(name: str) -> str:
 def _answering(row: Row, question: Row) -> Row:
     return replace(
         row,
+        question=row.question or question.question,
         label=question.label,
         photos=question.photos or row.photos,
         categories=question.categories if len(question.categories) >= len(row.categories) else row.categories,

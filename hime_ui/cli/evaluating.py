@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,7 +13,7 @@ from hime_core.common.errors import HimeError
 from hime_core.common.text import printable
 from hime_core.engine.arms import Arm
 from hime_core.evaluation.benchmark import Benchmark
-from hime_core.evaluation.catalogue import open_benchmark
+from hime_core.evaluation.catalogue import BenchmarkName, open_benchmark
 from hime_core.evaluation.pope_questions import Sampling
 from hime_core.methods import PAPER
 from hime_ui.cli import options as o
@@ -28,7 +28,7 @@ BatchSize = Annotated[int, Option(min=1, help="The most questions answered betwe
 
 
 def evaluate(
-    benchmark: Annotated[Literal["chair", "pope", "mme", "llava-bench"], Argument()],
+    benchmark: Annotated[BenchmarkName, Argument()],
     data: Annotated[Path, Argument(help="A dataset, an official question file, or MME's folder.")],
     out: Out,
     images: o.Images = None,

@@ -233,3 +233,27 @@ def test_escape_sequences_never_reach_the_terminal(cli, tmp_path):
     printed += cli("score", "pope", tmp_path / "\x1b[2J.jsonl", fails=True)
     assert "\x1b" not in printed
     assert r"b\x1b]0;title\x07" in printed
+
+
+@pytest.mark.parametrize("field", ["coco_url", "images", "metadata"])
+def test_a_photos_file_name_counts_in_a_field_of_any_name(score, field):
+    name = "val2014/COCO_val2014_000000000008.jpg"
+    value = {"images": [name], "metadata": {"source": name}}.get(field, name)
+    rows = [{"question_id": 7, field: value, "text": "A cat."}]
+    assert score("chair a.jsonl --truth truth.jsonl", a=rows)["chair_s"] == 0
+
+
+def test_what_may_be_the_truth_is_never_scored_in_silence(score):
+    assert "looks like a file of questions" in score("pope hub_questions.jsonl --truth questions.jsonl", fails=True)
+    rows = [
+        {"image_id": key, "caption": "A human wrote this.", "llava": f"A {name}."}
+        for key, name in ((7, "dog"), (8, "cat"))
+    ]
+    assert "`caption` or `llava`" in score("chair a.jsonl --truth truth.jsonl", fails=True, a=rows)
+
+
+def test_one_object_from_id_to_text_and_replies_that_echo_their_question(score):
+    echoes = {q["question_id"]: f"USER: {q['text']} ASSISTANT: {q['label']}" for q in ASKED}
+    scores = score("pope a.jsonl --truth questions.jsonl --field text", a=[echoes])
+    assert scores["accuracy"] == 100
+    assert "4 of 4 answers repeat their question" in scores["warnings"][0]

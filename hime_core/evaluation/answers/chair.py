@@ -95,7 +95,8 @@ def _by_photo(rows: list[Row], photos: _Photos, truth: Path) -> dict[str, Row]:
                 f"{row.where}: `{one}` and `{other}` name different photos; say which is right with --field photo=NAME."
             )
         if not found.keys() & photos.samples.keys():
-            raise HimeError(f"{row.where}: {truth} has no image {next(iter(found or names.values()))}.")
+            advice = "; if its id is the photo's, say so with --field photo=NAME" if row.photos and row.ids else ""
+            raise HimeError(f"{row.where}: {truth} has no image {next(iter(found or names.values()))}{advice}.")
         keys.append(next(iter(found)))
     refuse_duplicates(zip(keys, (row.where for row in rows), strict=True), "image id")
     return dict(zip(keys, rows, strict=True))
