@@ -16,7 +16,7 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(PYTHON) -c "import shutil, sys; sys.exit(not shutil.which('chromium'))" || $(VENV_PYTHON) -m playwright install chromium
-	$(VENV_PYTHON) -m pytest --numprocesses 2
+	$(VENV_PYTHON) -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(VENV_PYTHON) -m ruff check .

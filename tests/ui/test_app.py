@@ -22,7 +22,7 @@ def page(browser, tiny_app):
 
 @pytest.mark.real
 def test_sliders_change_the_plot_and_the_edited_caption_of_a_real_model(browser):
-    with running_app() as url:
+    with running_app(HIME_DTYPE="") as url:  # in the dtype that a user gets
         page = visit(browser, url)
         upload(page, ASSETS / "examples" / "coffee.jpg")
         settled(page)

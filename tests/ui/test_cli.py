@@ -74,14 +74,14 @@ def test_a_wheel_installed_elsewhere_compares_with_the_shipped_profile(tmp_path)
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
     shutil.rmtree(source)
     photo = shutil.copy(ASSETS / "examples" / "cat.jpg", tmp_path)
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment = os.environ | {"PYTHONPATH": str(site), "HIME_DTYPE": ""}
 
     def run(*command):
         return subprocess.run(
             command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
         ).stdout
 
-    (entry,) = json.loads(run(site / "bin" / "hime", "compare", photo, "--json", "--max-new-tokens", "24"))
+    (entry,) = json.loads(run(site / "bin" / "hime", "compare", photo, "--json", "--max-new-tokens", "16"))
     for side in (entry["original"], entry["edited"]):
         assert ("cat", "present") in {(mention["object"], mention["verdict"]) for mention in side["mentions"]}
     for folder in ("assets", "hime_ui/templates"):

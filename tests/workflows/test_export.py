@@ -74,7 +74,8 @@ torch.save(results, f"{folder}/results.pt")
 
 @pytest.mark.real
 def test_real_exports_give_the_edited_logits_in_a_process_without_our_code(tmp_path):
-    vlm, photo, caption = hime.load(device="cpu"), ASSETS / "examples" / "cat.jpg", "The image shows a cat on a table."
+    vlm = hime.load("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu")
+    photo, caption = ASSETS / "examples" / "cat.jpg", "The image shows a cat on a table."
     edit = hime.shipped_profile(vlm.identity).edit()
     for format in ("lora", "merged"):
         hime.export(vlm, edit, tmp_path / format, format=format)
