@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import save_tiny_model
 
 import hime_core as hime
+from hime_core.editing.provenance import Measurement, Tuned
 from hime_core.methods import METHODS
 from hime_core.profile import shipped_profiles
 
@@ -88,3 +89,10 @@ def test_the_shipped_profiles_hold_32_directions_for_every_method_and_layer():
         for method in METHODS:
             edit = fitted.edit(method, k=32, layers=range(fitted.model.depth), weighting="uniform")
             assert len({site.layer for site in edit.factors}) == fitted.model.depth
+
+
+def test_the_default_is_the_winner_that_hallucinated_least(profile):
+    for method, chair_i, wins in [("grounded", 4, True), ("hime", 1, False), ("nullu", 3, True)]:
+        measured = Measurement(photos=9, vocabulary="hime", original={}, edited={"chair_i": chair_i}, verdict="")
+        profile = profile.with_tuned(Tuned(setting=profile.setting(method), beats_original=wins, measured=measured))
+    assert profile.edit().setting.method == "nullu"

@@ -41,6 +41,9 @@ def test_a_released_run_opens_whole():
     for opened, name in ((results, "scores.json"), (Manifest.load(run), "manifest.json")):
         assert holds(opened.model_dump(mode="json"), json.loads((run / name).read_text(encoding="utf-8")))
     assert [len(answers) for answers in read_answers(run).values()] == [4, 4, 4]
+    profile = hime.Profile.load(RELEASED / "profile.safetensors")
+    for arm in Manifest.load(run).arms.values():
+        assert profile.edit(**dict(arm.setting)).digest == arm.digest, "or the run could not be resumed"
     assert results.arms[2].name in render_report(results, {})
 
 

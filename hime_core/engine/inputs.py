@@ -15,14 +15,14 @@ from cachetools import LRUCache
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
-from hime_core.common.defaults import MAX_PROMPT_CHARACTERS, MAX_PROMPT_TOKENS
+from hime_core.common.defaults import MAX_PROMPT_TOKENS
 from hime_core.common.errors import HimeError
 from hime_core.common.keys import file_digest
 from hime_core.common.progress import heartbeat, slices
 from hime_core.data.datasets import Sample
 from hime_core.data.images import THREADS, ImageLike, load_image
 from hime_core.engine.features import FeatureCache, Features
-from hime_core.engine.values import PhotoPrompt
+from hime_core.engine.values import PhotoPrompt, check_prompt
 from hime_core.models.digests import Weights
 
 _PHOTOS_A_GPU_BATCH = 16
@@ -160,10 +160,7 @@ class Encoder:
         return inputs
 
     def _check(self, prompt: str) -> None:
-        if not prompt.strip():
-            raise HimeError("The prompt is empty.")
-        if len(prompt) > MAX_PROMPT_CHARACTERS:
-            raise HimeError(f"The prompt has {len(prompt):,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}.")
+        check_prompt(prompt)
         for token in self._processor.tokenizer.added_tokens_decoder.values():
             if token.special and token.content in prompt:
                 raise HimeError(f"The prompt contains {token.content}, which the model reserves; leave it out.")

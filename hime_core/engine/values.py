@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 from hime_core.common import defaults
+from hime_core.common.errors import HimeError
 from hime_core.data.images import ImageLike
 
 
@@ -19,6 +20,21 @@ class Decoding(NamedTuple):
     prompt: str = defaults.PROMPT
     max_new_tokens: int = defaults.NEW_TOKENS
     num_beams: int = 1
+
+
+def check_decoding(max_new_tokens: int = 1, num_beams: int = 1) -> None:
+    if not 1 <= max_new_tokens <= defaults.MAX_NEW_TOKENS:
+        raise HimeError(f"The token limit must be from 1 to {defaults.MAX_NEW_TOKENS}, not {max_new_tokens}.")
+    if not 1 <= num_beams <= defaults.MAX_BEAMS:
+        raise HimeError(f"The number of beams must be from 1 to {defaults.MAX_BEAMS}, not {num_beams}.")
+
+
+def check_prompt(prompt: str) -> None:
+    """What can be checked without the model's tokeniser."""
+    if not prompt.strip():
+        raise HimeError("The prompt is empty.")
+    if len(prompt) > defaults.MAX_PROMPT_CHARACTERS:
+        raise HimeError(f"The prompt has {len(prompt):,} characters; the limit is {defaults.MAX_PROMPT_CHARACTERS:,}.")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from transformers import GenerationConfig
 
 from hime_core.common import defaults
-from hime_core.common.errors import HimeError, explained, first_line, is_out_of_memory, log
+from hime_core.common.errors import explained, first_line, is_out_of_memory, log
 from hime_core.common.files import PathLike
 from hime_core.common.keys import work_key
 from hime_core.common.progress import batches, slices
@@ -22,7 +22,7 @@ from hime_core.editing.provenance import ModelIdentity
 from hime_core.engine.generate import Edits, Engine, OnText
 from hime_core.engine.hooks import applied
 from hime_core.engine.inputs import Encoder, Query
-from hime_core.engine.values import Generation, PhotoPrompt
+from hime_core.engine.values import Generation, PhotoPrompt, check_decoding
 from hime_core.models import families
 from hime_core.models.checkpoint import Checkpoint
 from hime_core.models.digests import Weights, options, tokenizer_digest
@@ -245,10 +245,3 @@ def _keep_to_plain_decoding(model: Any) -> dict[str, Any]:
     kept = {name: value for name, value in settings.items() if name.endswith("_token_id") or name in _BANS}
     model.generation_config = GenerationConfig(**kept)
     return {name: value for name, value in settings.items() if name not in kept}
-
-
-def check_decoding(max_new_tokens: int, num_beams: int) -> None:
-    if not 1 <= max_new_tokens <= defaults.MAX_NEW_TOKENS:
-        raise HimeError(f"The token limit must be from 1 to {defaults.MAX_NEW_TOKENS}, not {max_new_tokens}.")
-    if not 1 <= num_beams <= defaults.MAX_BEAMS:
-        raise HimeError(f"The number of beams must be from 1 to {defaults.MAX_BEAMS}, not {num_beams}.")

@@ -20,7 +20,8 @@ from hime_core.data.photo_checks import CheckedPhotos, check_photos
 from hime_core.editing.edit import Edit
 from hime_core.editing.provenance import CalibrationPhoto
 from hime_core.engine.arms import ORIGINAL, Arm, answer
-from hime_core.engine.vlm import VLM, check_decoding
+from hime_core.engine.values import check_decoding
+from hime_core.engine.vlm import VLM
 from hime_core.evaluation.benchmark import Benchmark, Question
 from hime_core.evaluation.manifest import MANIFEST, MODEL_FILES, ArmRecord, Manifest, PhotoRecord, other_run
 from hime_core.evaluation.results import ANSWERS, Results

@@ -12,6 +12,7 @@ from hime_core.common import defaults, distributed
 from hime_core.common.errors import HimeError
 from hime_core.common.text import printable
 from hime_core.engine.arms import Arm
+from hime_core.engine.values import check_decoding
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.catalogue import BenchmarkName, open_benchmark
 from hime_core.evaluation.pope_questions import Sampling
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
     from hime_core import VLM, Edit, Profile
 
 Out = Annotated[Path, Option(help="The run folder. Naming it again resumes the run, or adds edits to it.")]
-Tokens = Annotated[int | None, Option(help="By default 64; 16 for pope and 1,024 for llava-bench.")]
+Tokens = Annotated[
+    int | None,
+    Option(help="By default 64; 16 for pope and 1,024 for llava-bench.", callback=o.checked_by(check_decoding)),
+]
 BatchSize = Annotated[int, Option(min=1, help="The most questions answered between two saves.")]
 
 

@@ -1,5 +1,6 @@
 """Options that several commands share, and turning them into a model, a profile and edits."""
 
+from collections.abc import Callable
 from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -11,6 +12,7 @@ import hime_core as hime
 from hime_core.common.errors import HimeError, first_line
 from hime_core.editing.settings import PairStyle, Setting, Sink, Target, Weighting
 from hime_core.engine.arms import Arm
+from hime_core.engine.values import check_decoding, check_prompt
 from hime_core.methods import DECODERS, METHODS
 from hime_core.models.known import preset
 
@@ -18,6 +20,18 @@ if TYPE_CHECKING:
     from hime_core import VLM, Profile
 
 METHOD_TITLES = ", ".join(method.title for method in METHODS.values())
+
+
+def checked_by(check: Callable[..., None]) -> Callable[..., Any]:
+    """An option's callback, so that a bad value is refused before any model is loaded."""
+
+    def callback(value: Any) -> Any:
+        if value is not None:
+            check(value)
+        return value
+
+    return callback
+
 
 Data = Annotated[Path, Argument(help="A dataset (JSON Lines, COCO or LURE), or a folder of photos.")]
 Images = Annotated[Path | None, Option(help="The photos' folder, if the dataset's paths do not lead there.")]
@@ -39,10 +53,17 @@ Targets = Annotated[Target | None, Option("--target", help="up_proj and down_pro
 Sinks = Annotated[Sink | None, Option("--sink", help="Whether hime pools over the first token.")]
 Paper = Annotated[bool, Option("--paper", help="Start from the published setting, not the tuned one.")]
 
-Prompt = Annotated[str, Option(help="What to ask about each photo.")]
+Prompt = Annotated[str, Option(help="What to ask about each photo.", callback=checked_by(check_prompt))]
 Beams = Annotated[
-    int | None, Option("--beams", "--num-beams", help="By default 1, greedy; with --paper, the paper's for the model.")
+    int | None,
+    Option(
+        "--beams",
+        "--num-beams",
+        help="By default 1, greedy; with --paper, the paper's for the model.",
+        callback=checked_by(lambda beams: check_decoding(num_beams=beams)),
+    ),
 ]
+CaptionTokens = Annotated[int, Option(help="The longest caption.", callback=checked_by(check_decoding))]
 Synonyms = Annotated[Path | None, Option(help="Count with this CHAIR synonyms file and the official rules.")]
 Replace = Annotated[bool, Option("--replace", help="Overwrite the profile at --out.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]

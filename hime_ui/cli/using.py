@@ -30,7 +30,7 @@ def compare(
     sink: o.Sinks = None,
     paper: o.Paper = False,
     prompt: o.Prompt = defaults.PROMPT,
-    max_new_tokens: int = defaults.NEW_TOKENS,
+    max_new_tokens: o.CaptionTokens = defaults.NEW_TOKENS,
     beams: o.Beams = None,
     as_json: o.Json = False,
 ) -> None:

@@ -1,7 +1,7 @@
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import entropy
+from scipy.stats import bootstrap, entropy
 
 import hime_core as hime
 from hime_core.analysis import his
@@ -28,3 +28,12 @@ def test_a_tokens_own_embedding_reads_as_that_token(vlm):
     row = vlm.model.get_output_embeddings().weight[vlm.answer_ids("dog")[0]]
     ((words, _),) = direction_words(vlm, row[None])
     assert words[0] == "dog"
+
+
+def test_the_interval_is_scipys_percentile_bootstrap_over_pairs():
+    rng = np.random.default_rng(0)
+    p, q = (rng.poisson(np.linspace(*ends, 10), (60, 10)).astype(float) for ends in ((5, 9), (9, 5)))
+    low, high = bootstrap(
+        (np.arange(60),), lambda rows: entropy(p[rows].sum(0) + 1, q[rows].sum(0) + 1), method="percentile", rng=0
+    ).confidence_interval
+    np.testing.assert_allclose(his.interval(p[:, None], q[:, None], 0)[:, 0], [low, high], atol=0.07 * (high - low))

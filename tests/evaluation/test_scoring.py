@@ -163,3 +163,15 @@ def test_file_names_and_captions_stay_text_in_a_report(cli, tmp_path):
 def test_scoring_never_imports_torch():
     check = "import sys, hime_ui.cli.main, hime_ui.report; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "expected"),
+    [
+        (["better", "worse"], "worse"),
+        (["no detectable change", "better"], "better"),
+        (["no detectable change"], "no detectable change"),
+    ],
+)
+def test_harm_outweighs_gain_in_the_overall_verdict(verdicts, expected):
+    assert intervals.overall(verdicts) == expected

@@ -55,6 +55,7 @@ def test_a_toy_decoder_is_an_arm_alone_or_with_an_edit(cli, tiny, vlm, profile, 
     arms = [hime.Arm("a", None, Brief()), hime.Arm("b", edit, Brief(5)), edit]
     compared = hime.compare(vlm, photo.image, arms, by_labels(()), max_new_tokens=8)
     assert [caption.text for caption in compared.captions] == list(expected.values())
+    assert len({hime.Arm("a", None, decoder).digest for decoder in (None, Brief(2), Brief(2), Brief(3))}) == 3
     assert "Bad parameter of brief" in cli(*run, "--edit", "brief tokens=few", fails=True)
 
 

@@ -34,16 +34,17 @@ def test_fit_then_compare(cli, vlm, tiny_folder, detector_folder, calibration_fi
 
 
 def test_mistakes_end_in_one_line(cli, tiny, tiny_folder, calibration_file, samples, tmp_path):
-    photo = [samples[0].image, "--objects", "dog"]
+    photo, no_model = [samples[0].image, "--objects", "dog"], ["--model", tmp_path]
     for arguments, cause in [
         (["compare", tmp_path / "gone.jpg"], "no photo"),
-        (["compare", *photo, "--model", tmp_path], "not a transformers checkpoint"),
+        (["compare", *photo, *no_model], "not a transformers checkpoint"),
         (["compare", *photo, "--model", tiny_folder], "No profile is shipped"),
         (["compare", *photo, *tiny, "--k", 99], "holds 32"),
         (["compare", *photo, *tiny, "--k", 0], "k"),
         (["compare", *photo, *tiny, "--prompt", "<image>"], "reserves"),
-        (["compare", *photo, *tiny, "--prompt", "x" * 5000], "limit"),
-        (["compare", *photo, *tiny, "--max-new-tokens", 10**6], "token limit"),
+        (["compare", *photo, *no_model, "--prompt", "x" * 5000], "limit"),
+        (["compare", *photo, *no_model, "--max-new-tokens", 10**6], "token limit"),
+        (["compare", *photo, *no_model, "--beams", 17], "beams"),
         (["compare", samples[0].image, *tiny, "--detector", tiny_folder], "object detector"),
         (["fit", calibration_file, "--out", calibration_file], "not a profile"),
         (["evaluate", "llava-bench", calibration_file, "--out", tmp_path], "--judge-url"),

@@ -25,3 +25,14 @@ def test_a_comparison_names_what_the_edit_dropped_and_added():
     )
     assert [compared.dropped(v) for v in ("hallucinated", "present")] == [["cat"], ["kite"]]
     assert [compared.added(v) for v in ("hallucinated", "present")] == [["bus"], ["bed"]]
+
+
+def test_another_prompt_or_strength_is_not_answered_from_the_cache(vlm, profile, samples):
+    photo, cache, seen = samples[0].image, PhotoCache(), set()
+    for prompt, strength in [("Describe the dog.", 2), ("Is there a cat in the image?", 2), ("Describe the dog.", 0.1)]:
+        edit = profile.edit("nullu", strength=strength, layers=(0, 3))
+        compared = hime.compare(vlm, photo, edit, by_labels(()), prompt, max_new_tokens=12, cache=cache)
+        expected = [vlm.caption(photo, prompt, edit=used, max_new_tokens=12) for used in (None, edit)]
+        assert [caption.text for caption in compared.captions] == expected
+        seen.add(expected[1])
+    assert len(seen) == 3

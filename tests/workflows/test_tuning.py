@@ -6,8 +6,9 @@ from made_up import write_dataset
 
 import hime_core as hime
 from hime_core.evaluation.results import ArmScores
+from hime_core.evaluation.runner import evaluate
 from hime_core.objects.vocabulary import coco_vocabulary
-from hime_core.workflows.screening import Screen
+from hime_core.workflows.screening import Screen, Shift
 from hime_core.workflows.tune import keeps_quality, split
 
 
@@ -69,3 +70,30 @@ def test_copies_of_a_photo_never_land_on_both_sides_of_the_split(samples):
     fitting, tuning = split([*samples, *(replace(s, image_id=f"copy of {s.image_id}") for s in samples)])
     assert (len(fitting), len(tuning)) == (12, 2)
     assert not {sample.image for sample in fitting} & {sample.image for sample in tuning}
+
+
+@pytest.mark.parametrize("harm", [{"absent": 1.2}, {"present": 0.9}, {"vague": 1.5}, {"kl": 0.5}])
+def test_screening_prefers_the_edit_that_does_less_harm(harm):
+    shift = Shift(absent=0.8, present=1, vague=1, kl=0.1)
+    assert shift.loss < shift._replace(**harm).loss
+
+
+@pytest.mark.parametrize(("chair_s", "accuracy", "wins"), [(10, 0, True), (30, 0, False), (10, -5, False)])
+def test_a_winner_hallucinates_less_and_answers_questions_as_well(
+    vlm, profile, held_out_file, tmp_path, monkeypatch, one_candidate, chair_s, accuracy, wins
+):
+    def with_these_scores(*arguments):
+        """A model with random weights says nothing that could decide the matter."""
+        results = evaluate(*arguments)
+        original = results.arms[0]
+        original.scores |= {"chair_s": 20}
+        for arm in results.arms[1:]:
+            arm.scores = original.scores | {"chair_s": chair_s}
+            if "accuracy" in arm.differences:
+                arm.differences["accuracy"].change = accuracy
+        return results
+
+    monkeypatch.setattr("hime_core.workflows.tune.evaluate", with_these_scores)
+    tuned = hime.tune(vlm, profile, hime.read_dataset(held_out_file)[:2], tmp_path, "nullu", finalists=1)
+    assert tuned.provenance.tuned["nullu"].beats_original == wins
+    assert tuned.default_method == ("nullu" if wins else "grounded")
