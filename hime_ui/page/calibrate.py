@@ -28,8 +28,9 @@ _DATASETS = (".json", ".jsonl")
 class CalibrateTab:
     def __init__(self, studio: Studio, session: gr.State, model: gr.Dropdown) -> None:
         self._studio, self._session, self._model = studio, session, model
+        limit = "" if studio.local else f" on your own machine, since this shared app takes {SHARED_PHOTO_LIMIT}"
         gr.Markdown(
-            "Make a profile for the chosen model from photos like the ones it will see; use a few hundred. "
+            f"Make a profile for the chosen model from photos like the ones it will see; use a few hundred{limit}. "
             "The detector labels them, unless you add a dataset file with labels or caption pairs. "
             "Only you get the profile."
         )
