@@ -30,7 +30,7 @@ class LayersTab:
             256,
             step=1,
             label="Layer",
-            info="PhotoPrompt below; late layers have the clearest words",
+            info="Shown below; late layers have the clearest words",
             buttons=[],
             elem_id="layer",
         )
