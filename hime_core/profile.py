@@ -89,7 +89,10 @@ class Profile:
         return self.subspace(setting).read.shape[1]
 
     def strengths(self, setting: Setting) -> Array:
-        return layer_strengths(setting, self.scores[setting.pairs or self.pair_styles[0]].his)
+        return layer_strengths(setting, self._his_for(setting))
+
+    def _his_for(self, setting: Setting) -> Array:
+        return self.scores[setting.pairs or self.pair_styles[0]].his
 
     def edit(
         self,
@@ -119,7 +122,7 @@ class Profile:
         """
         choices = {"weighting": weighting, "pairs": pairs, "target": target, "sink": sink}
         setting = self.setting(method, paper=paper, k=k, layers=layers, strength=strength, **choices)
-        his, tuned = self.scores[setting.pairs or self.pair_styles[0]].his, self.provenance.tuned.get(setting.method)
+        his, tuned = self._his_for(setting), self.provenance.tuned.get(setting.method)
         factors = METHODS[setting.method].factors(setting, self.subspace(setting), his)
         measured = tuned.measured if tuned and label(tuned.setting) == label(setting) else None
         return Edit(label(setting), setting, self.model, factors, measured, self.provenance.photos)

@@ -31,9 +31,9 @@ def score_pope(files: Sequence[Path], truth: Sequence[Path], choices: Choices) -
         questions = read_questions(truth)
         if any(same_file(file, path) for file in files for path in truth) and "label" not in questions[0].fields:
             raise HimeError(f"{truth[0]} is given both as the answers and as their truth.")
-    matched = {}
+    matched, by_key = {}, keyed(questions)
     for name, rows in arms.items():
-        matched[name], remarks = match(rows, keyed(questions))
+        matched[name], remarks = match(rows, by_key)
         warnings += [f"{name}: {remark}" if len(arms) > 1 else remark for remark in remarks]
     shared, partial = answered_by_all(matched, "question")
     asked = next(iter(matched.values()))
