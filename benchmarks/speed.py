@@ -22,7 +22,7 @@ from hime_core.engine.forcing import prefill, teacher_force
 from hime_core.engine.inputs import prompts_for
 from hime_core.engine.values import Decoding
 from hime_core.evaluation.runner import read_answers
-from hime_core.judging.verdicts import by_labels
+from hime_core.judging.memory import Remembering
 from hime_core.methods import METHODS
 from hime_core.objects.vocabulary import coco_vocabulary
 from hime_core.workflows.compare import PhotoCache
@@ -69,7 +69,7 @@ def time_comparisons(vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, ph
     caches = {photo: PhotoCache() for photo in photos}
 
     def ours(photo: Path, edit: hime.Edit) -> list[str]:
-        compared = hime.compare(vlm, photo, edit, by_labels(()), **plain.decoding._asdict(), cache=caches[photo])
+        compared = hime.compare(vlm, photo, edit, Remembering({}), **plain.decoding._asdict(), cache=caches[photo])
         return [caption.text for caption in compared.captions]
 
     plain.apply(edit)
@@ -91,7 +91,9 @@ def time_evaluation(
     vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, samples: list[hime.Sample], plain_photos: int, out: Path
 ) -> None:
     edit, (_, tokens, beams) = profile.edit(), plain.decoding
-    run = partial(hime.evaluate, vlm, profile, hime.Chair(samples), out, max_new_tokens=tokens, num_beams=beams)
+    run = partial(
+        hime.evaluate, vlm, profile, hime.Chair(samples, any_noun=False), out, max_new_tokens=tokens, num_beams=beams
+    )
     plain.apply(edit)
     slow, theirs = timed(lambda: [text for sample in samples[:plain_photos] for text in plain.both(sample.image)])
     fast, arms = timed(run, [edit])[0], read_answers(out).values()

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from hime_core.analysis.inspection import direction_words as direction_words
     from hime_core.analysis.inspection import pair_scores as pair_scores
     from hime_core.common.errors import HimeError as HimeError
+    from hime_core.data.captions import read_captions as read_captions
     from hime_core.data.datasets import Sample as Sample
     from hime_core.data.datasets import read_dataset as read_dataset
     from hime_core.data.images import load_image as load_image
@@ -17,10 +18,13 @@ if TYPE_CHECKING:
     from hime_core.engine.vlm import load as load
     from hime_core.evaluation.chair import Chair as Chair
     from hime_core.evaluation.runner import evaluate as evaluate
+    from hime_core.judging.checker import Checker as Checker
     from hime_core.judging.detector import Detector as Detector
     from hime_core.profile import Profile as Profile
     from hime_core.profile import shipped_profile as shipped_profile
     from hime_core.workflows.calibrate import calibrate as calibrate
+    from hime_core.workflows.check import check as check
+    from hime_core.workflows.check import check_all as check_all
     from hime_core.workflows.compare import compare as compare
     from hime_core.workflows.export import export as export
     from hime_core.workflows.fit import fit as fit
@@ -33,6 +37,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 _HOMES = {
     "Arm": "engine.arms",
     "Chair": "evaluation.chair",
+    "Checker": "judging.checker",
     "Detector": "judging.detector",
     "Edit": "editing.edit",
     "HimeError": "common.errors",
@@ -40,6 +45,8 @@ _HOMES = {
     "Sample": "data.datasets",
     "VLM": "engine.vlm",
     "calibrate": "workflows.calibrate",
+    "check": "workflows.check",
+    "check_all": "workflows.check",
     "compare": "workflows.compare",
     "direction_words": "analysis.inspection",
     "evaluate": "evaluation.runner",
@@ -48,6 +55,7 @@ _HOMES = {
     "load": "engine.vlm",
     "load_image": "data.images",
     "pair_scores": "analysis.inspection",
+    "read_captions": "data.captions",
     "read_dataset": "data.datasets",
     "shipped_profile": "profile",
     "tune": "workflows.tune",

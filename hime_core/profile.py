@@ -125,11 +125,16 @@ class Profile:
         his, tuned = self._his_for(setting), self.provenance.tuned.get(setting.method)
         factors = METHODS[setting.method].factors(setting, self.subspace(setting), his)
         measured = tuned.measured if tuned and label(tuned.setting) == label(setting) else None
-        return Edit(label(setting), setting, self.model, factors, measured, self.provenance.photos)
+        return Edit(
+            label(setting), setting, self.model, factors, measured, self.provenance.photos, self.provenance.marks
+        )
 
     def with_tuned(self, tuned: Tuned) -> "Profile":
-        update = {"tuned": {**self.provenance.tuned, tuned.setting.method: tuned}}
-        return replace(self, provenance=self.provenance.model_copy(update=update))
+        return self.recording(tuned={**self.provenance.tuned, tuned.setting.method: tuned})
+
+    def recording(self, **changes: Any) -> "Profile":
+        """A copy with these changes to its provenance."""
+        return replace(self, provenance=self.provenance.model_copy(update=changes))
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, whole or not at all."""

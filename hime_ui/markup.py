@@ -8,13 +8,15 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader
 
 from hime_core.data.images import load_image
+from hime_core.judging.memory import UNCHECKED
 from hime_core.methods import METHODS
-from hime_ui.wording import interval, number
+from hime_ui.wording import GROUPS, NOTHING_CLAIMED, interval, number, percent
 
 TEMPLATES = Path(__file__).with_name("templates")
 
 environment = Environment(loader=FileSystemLoader(TEMPLATES), autoescape=True)
-environment.globals |= {"number": number, "interval": interval, "methods": METHODS}
+environment.globals |= {"number": number, "interval": interval, "methods": METHODS, "groups": GROUPS}
+environment.globals |= {"percent": percent, "unchecked": UNCHECKED.reason, "nothing_claimed": NOTHING_CLAIMED}
 parts: Any = environment.get_template("parts.jinja").module
 
 

@@ -5,24 +5,28 @@ from html import escape
 import plotly.graph_objects as go
 
 from hime_core.editing.settings import Setting
+from hime_core.evaluation.any_noun import ALL_NOUNS
+from hime_core.evaluation.chair import METRICS
 from hime_core.evaluation.mme import TASKS
 from hime_core.evaluation.results import ArmScores, Results
 from hime_ui.chart_style import GREY, ORANGE, RED, chart
 
 _SYMBOLS = ["star", "circle", "square", "diamond", "triangle-up", "x"]
 _CATEGORIES = 10
+_TITLES = {name: metric.title for name, metric in (METRICS | ALL_NOUNS).items()}
 
 
 def tradeoff_chart(results: Results) -> go.Figure | None:
     if results.benchmark != "chair":
         return None
+    found, invented = _axes(results)
     groups: dict[str, list[ArmScores]] = {}
     for arm in results.arms:
         groups.setdefault(arm.setting.method if arm.setting else arm.name, []).append(arm)
     points = [
         go.Scatter(
-            x=[arm.scores.get("recall_without_person") for arm in arms],
-            y=[arm.scores.get("chair_i") for arm in arms],
+            x=[arm.scores.get(found) for arm in arms],
+            y=[arm.scores.get(invented) for arm in arms],
             hovertext=[escape(arm.name) for arm in arms],
             name=escape(name),
             mode="markers",
@@ -31,7 +35,12 @@ def tradeoff_chart(results: Results) -> go.Figure | None:
         for index, (name, arms) in enumerate(groups.items())
     ]
     title = "Trade-off: lower right is better"
-    return chart(points, title, "Recall without person", "CHAIRi", showlegend=True, yaxis_rangemode="tozero")
+    return chart(points, title, _TITLES[found], _TITLES[invented], showlegend=True, yaxis_rangemode="tozero")
+
+
+def _axes(results: Results) -> tuple[str, str]:
+    """The measures of what is found and of what is invented. Photos without labels have the verifier's."""
+    return ("confirmed", "denied") if "denied" in results.metrics else ("recall_without_person", "chair_i")
 
 
 def grid_chart(results: Results) -> go.Figure | None:
@@ -43,23 +52,22 @@ def grid_chart(results: Results) -> go.Figure | None:
     common = max(groups, key=lambda setting: len(groups[setting]), default=None)
     if results.benchmark != "chair" or common is None or len(cells := groups[common]) < 2:
         return None
+    found, invented = _axes(results)
     ks, spans = sorted({k for k, _ in cells}), sorted({span for _, span in cells})
     rows = [[cells[k, span].scores if (k, span) in cells else {} for k in ks] for span in spans]
     heat = go.Heatmap(
         x=[f"k = {k}" for k in ks],
         y=[f"{start}:{stop}" for start, stop in spans],
-        z=[[scores.get("chair_i") for scores in row] for row in rows],
-        text=[
-            [f"{s['chair_i']:.1f} ({s['recall_without_person'] or 0:.0f})" if s else "" for s in row] for row in rows
-        ],
+        z=[[scores.get(invented) for scores in row] for row in rows],
+        text=[[f"{s[invented]:.1f} ({s[found] or 0:.0f})" if s else "" for s in row] for row in rows],
         texttemplate="%{text}",
         colorscale="RdBu_r",
-        zmid=results.arms[0].scores.get("chair_i"),
+        zmid=results.arms[0].scores.get(invented),
         showscale=False,
         xgap=2,
         ygap=2,
     )
-    title = f"{common.method}: CHAIRi (recall without person)"
+    title = f"{common.method}: {_TITLES[invented]} ({_TITLES[found].lower()})"
     return chart([heat], title, "Blue is below the original", "Layers", yaxis_type="category")
 
 

@@ -14,6 +14,7 @@ from tiny_ports import PORTS, save_tiny_port
 import hime_core as hime
 from hime_core.analysis.capture import capture
 from hime_core.editing.edit import Factors, Site
+from hime_core.engine.asking import Interview
 from hime_core.engine.forcing import teacher_force
 from hime_core.engine.generate import Engine
 from hime_core.evaluation.runner import read_answers
@@ -248,3 +249,29 @@ def test_any_linear_map_can_be_edited_on_either_side_live_and_in_both_exports(fa
         logits = plain.model(**plain.inputs(sample.image, sample.truthful)).logits[0, -len(ours) :].detach()
         torch.testing.assert_close(ours, logits, atol=1e-3, rtol=1e-3)
     assert not torch.allclose(ours, caption_logits(vlm, sample, None), atol=1e-2)
+
+
+@pytest.mark.parametrize("most_tokens", [0, 512])  # rows run apart, or as one tree
+def test_an_interview_gives_the_answers_and_states_of_plain_single_runs(family, samples, monkeypatch, most_tokens):
+    monkeypatch.setattr("hime_core.engine.token_tree._MOST_TOKENS", most_tokens)
+    vlm, plain, photo = family.vlm, family.plain, samples[0].image
+    interview = Interview(vlm, photo)
+    questions = [f"Say if there is {thing}?" for thing in ("a dog", "a very long traffic light", "a cat", "a dog")]
+    yes, no = (vlm.answer_ids(word) for word in ("Yes", "No"))
+    differ = next(index for index, pair in enumerate(zip(yes, no, strict=False)) if len(set(pair)) > 1)
+    expected = []
+    for question in questions:
+        inputs = plain.inputs(photo, "Yes", question)
+        logits = plain.model(**inputs).logits[0, differ - len(yes) - 1].detach()
+        expected.append(logits[yes[differ]] - logits[no[differ]])
+    np.testing.assert_allclose(interview.yes_log_odds(questions), expected, atol=2e-3)
+    with torch.no_grad():
+        expected = [
+            plain.model(**plain.inputs(photo, "", q), output_hidden_states=True).hidden_states for q in questions
+        ]
+    np.testing.assert_allclose(
+        interview.ask(questions, [1])[:, 0], [e[2][0, -1] for e in expected], atol=1e-3, rtol=1e-3
+    )
+    openings = ["The image shows a dog", "a cat", "The image shows a dog and a bus"]
+    expected = [plain.run(photo, text)[1][:2, -1] for text in openings]
+    np.testing.assert_allclose(interview.read(openings, [0, 1]), expected, atol=1e-3, rtol=1e-3)

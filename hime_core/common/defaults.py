@@ -12,6 +12,7 @@ MAX_NEW_TOKENS = 4096
 MAX_BEAMS = 16
 MAX_PROMPT_CHARACTERS = 4000
 MAX_PROMPT_TOKENS = 2048
+MAX_CAPTION_CHARACTERS = 10_000  # of a text to check
 MAX_PAIR_CHARACTERS = 4000  # of each caption
 MAX_PAIR_TOKENS = 1024  # its attention map grows with the square of this
 MAX_FILE_MB = 512  # of text, once unpacked; COCO's largest annotation file has 470

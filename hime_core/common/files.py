@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import platformdirs
 from filelock import FileLock
 
 from hime_core.common.errors import HimeError
@@ -16,6 +17,10 @@ PathLike = str | os.PathLike[str]
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the assets inside the package; a checkout keeps them beside it.
 ASSETS = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent / "assets"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("HIME_CACHE") or platformdirs.user_cache_path("hime"))
 
 
 def require_vacant(folder: Path) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from hime_core.editing.provenance import CalibrationPhoto, Measurement, ModelIdentity
+from hime_core.editing.provenance import CalibrationPhoto, MarkCalibration, Measurement, ModelIdentity
 from hime_core.editing.settings import Setting
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Edit:
     factors: dict[Site, Factors] = field(repr=False)
     measured: Measurement | None = field(default=None, repr=False)
     fitted_on: Sequence[CalibrationPhoto] = field(default=(), repr=False)
+    marks: MarkCalibration | None = field(default=None, repr=False)  # its profile's, for judging its captions
 
     @property
     def rank(self) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, FiniteFloat, NonNegativeInt
 
 from hime_core.common.errors import HimeError
 from hime_core.common.records import Items, Table
@@ -59,6 +59,34 @@ class Tuned(BaseModel):
     measured: Measurement
 
 
+class Probe(BaseModel):
+    """A linear score of some layers' outputs at one token, each scaled to a root mean square of 1."""
+
+    layers: Items[NonNegativeInt]
+    weights: Items[Items[FiniteFloat]]  # (layers, width)
+    bias: FiniteFloat
+
+
+class Probes(BaseModel):
+    """What reads a model's state where it would answer a question, and at the noun in its sentence."""
+
+    question: Probe
+    sentence: Probe
+    together: tuple[FiniteFloat, FiniteFloat, FiniteFloat]  # from both scores to log-odds: two weights and an intercept
+
+
+class MarkCalibration(BaseModel):
+    """From a model's answer to the log-odds that a claim is true: `slope * answer + intercept`.
+
+    The answer is the log-odds of "Yes", or with `probes`, the score of the one for the question.
+    """
+
+    slope: FiniteFloat
+    intercept: FiniteFloat
+    claims: int  # how many labelled ones it was fitted on
+    probes: Probes | None = None
+
+
 class Provenance(BaseModel):
     model: ModelIdentity
     precision: str
@@ -69,3 +97,4 @@ class Provenance(BaseModel):
     choices: dict[str, Any]  # how each open point of the method was settled
     seed: int
     tuned: Table[str, Tuned] = {}  # by method
+    marks: MarkCalibration | None = None

@@ -1,18 +1,16 @@
 """A bounded cache of image features, so that the vision tower sees each photo once."""
 
-import os
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
 import torch
 from cachetools import LRUCache
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from hime_core.common.files import staged
+from hime_core.common.files import cache_folder, staged
 from hime_core.common.keys import work_key
 from hime_core.models.digests import Weights, tensor_digest
 
@@ -34,7 +32,7 @@ class FeatureCache:
         self._memory: LRUCache[str, Features] = LRUCache(MEMORY_BYTES, getsizeof=_size)
         self._lock = threading.Lock()
         self._written = DISK_BYTES  # so that the first write prunes
-        self.folder = Path(os.environ.get("HIME_CACHE") or platformdirs.user_cache_path("hime")) / "features"
+        self.folder = cache_folder() / "features"
 
     def follow_weights(self) -> None:
         """Call this before the disk is used. A lone photo never is on disk, and so does not wait for the digest."""

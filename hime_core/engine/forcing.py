@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from hime_core.engine.inputs import Query
 from hime_core.engine.vlm import VLM
@@ -34,8 +35,9 @@ def prefill(vlm: VLM, queries: Sequence[Query], hooks: Hooks = nullcontext) -> P
     """Run the prompts, so that any number of captions can follow them."""
     inputs = vlm.encoder.collate(queries)
     position_ids, mask = positions(vlm.model, inputs), inputs["attention_mask"].bool()
+    cache = DynamicCache(config=vlm.model.config)  # made here, since `hooks` may end the pass early
     with hooks(mask):
-        cache = vlm.model.base_model(**inputs, position_ids=position_ids, use_cache=True).cache
+        vlm.model.base_model(**inputs, position_ids=position_ids, cache=cache, use_cache=True)
     return Prefix(cache, mask, position_ids[..., -1:])
 
 
@@ -51,14 +53,20 @@ def teacher_force(
     ids = pad_sequence(rows, batch_first=True, padding_value=vlm.tokenizer.pad_token_id or 0).to(vlm.device)
     steps = torch.arange(1, ids.shape[1] + 1, device=vlm.device)
     mask = steps <= steps.new_tensor([len(row) for row in rows])[:, None]
-    cache = copy.copy(prefix.cache)
-    cache.layers = [copy.copy(layer) for layer in cache.layers]
+    cache = branch(prefix.cache)
     seen, places = torch.cat([prefix.mask, mask], dim=1).long(), prefix.last_position + steps
     with hooks(mask):
         output = vlm.model.base_model(
             input_ids=ids, attention_mask=seen, position_ids=places, cache=cache, use_cache=True
         )
     return Forced(ids, mask, output.last_hidden_state)
+
+
+def branch(cache: Any) -> Any:
+    """A cache that can grow while this one stays as it is. A recurrent layer changes its state in place."""
+    copied = copy.copy(cache)
+    copied.layers = [(copy.copy if isinstance(layer, DynamicLayer) else copy.deepcopy)(layer) for layer in cache.layers]
+    return copied
 
 
 def logits(vlm: VLM, hidden: torch.Tensor) -> torch.Tensor:

@@ -116,9 +116,7 @@ class Encoder:
 
     def _process(self, source: ImageLike, prompt: str) -> _Prepared:
         self._check(prompt)
-        image = load_image(source)
-        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
-        text = self._processor.apply_chat_template([message], add_generation_prompt=True)
+        image, text = load_image(source), self._chat(prompt)
         bos = self._processor.tokenizer.bos_token
         try:
             inputs = self._processor(
@@ -139,6 +137,14 @@ class Encoder:
             pixels=pixels,
             features=None,
         )
+
+    def _chat(self, prompt: str) -> str:
+        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
+        return self._processor.apply_chat_template([message], add_generation_prompt=True)
+
+    def text_ids(self, prompt: str) -> list[int]:
+        """A prompt's tokens without opening a photo, which has one placeholder here. They end as its query's do."""
+        return self._processor.tokenizer(self._chat(prompt), add_special_tokens=False).input_ids
 
     def collate(self, queries: Sequence[Query]) -> dict[str, Any]:
         """One left-padded batch on the model's device."""

@@ -14,6 +14,7 @@ from hime_core.engine.values import PhotoPrompt
 from hime_core.evaluation import intervals
 from hime_core.evaluation.intervals import Array, Counts, Metric
 from hime_core.evaluation.results import ArmScores, Results
+from hime_core.judging.checker import Checker
 
 Answers = Mapping[str, str]  # by question id
 
@@ -41,7 +42,7 @@ def is_thinking(answer: str) -> bool:
 class Benchmark(ABC):
     name: ClassVar[str]
     metrics: Mapping[str, Metric]
-    headline: ClassVar[tuple[str, ...]]  # the metrics that decide an arm's verdict
+    headline: tuple[str, ...]  # the metrics that decide an arm's verdict
     blank_counts_as: ClassVar[str] = "saying nothing"
     max_new_tokens: ClassVar[int] = defaults.NEW_TOKENS
 
@@ -56,6 +57,10 @@ class Benchmark(ABC):
     @abstractmethod
     def formula(self, sums: Counts) -> dict[str, Array]:
         """Every metric, from the sums of the counts."""
+
+    def verified(self, arms: Mapping[str, Answers], checker: Checker, folder: Path) -> "Benchmark":
+        """This benchmark, with whatever it needs a verifier to say of the answers. That is kept in `folder`."""
+        return self
 
     def annotate(self, arm: ArmScores, answers: Answers, original: Answers) -> None:  # noqa: B027 (optional)
         """Add what is particular to this benchmark to a scored arm."""

@@ -24,9 +24,10 @@ def open_benchmark(
     synonyms: Path | None = None,
     prompt: str = defaults.PROMPT,
     sampling: Sampling = "adversarial",
+    any_noun: bool = True,
 ) -> Benchmark:
     if name == "chair":
         vocabulary = read_vocabulary(synonyms)
         samples = read_dataset(data, images, vocabulary=vocabulary, limit=limit)
-        return Chair(samples, data.name, vocabulary=vocabulary, prompt=prompt)
+        return Chair(samples, data.name, vocabulary=vocabulary, prompt=prompt, any_noun=any_noun)
     return (Pope.read(data, images, sampling) if name == "pope" else Mme.read(data)).first(limit).with_photos()

@@ -1,12 +1,16 @@
 """CHAIR, never without the measures that show whether a low score was bought by saying less."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from hime_core.common import defaults
 from hime_core.common.records import refuse_duplicates
 from hime_core.data.datasets import Sample, require_labels
-from hime_core.evaluation.benchmark import Answers, KeyedBenchmark, Question
+from hime_core.evaluation.any_noun import JUDGED_BY, VerifiedNouns
+from hime_core.evaluation.benchmark import Answers, Benchmark, KeyedBenchmark, Question
 from hime_core.evaluation.bleu import mean_bleu
 from hime_core.evaluation.intervals import (
     BETTER,
@@ -24,10 +28,11 @@ from hime_core.evaluation.intervals import (
     totals,
 )
 from hime_core.evaluation.results import ArmScores, ChangedPhoto
-from hime_core.judging.verdicts import Caption, by_labels
+from hime_core.judging.checker import Checker
+from hime_core.judging.verdicts import Caption
 from hime_core.objects import english
 from hime_core.objects.fluency import repeated_fourgrams, vague_terms, without_loops
-from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.objects.vocabulary import Verdict, Vocabulary, coco_vocabulary
 
 # How far an edit may move these before a lower CHAIR stops counting as an improvement.
 LENGTH_TOLERANCE = 0.05  # of the original's words
@@ -47,14 +52,19 @@ METRICS = {
     "vague": Metric("Vague terms per 100 words", -1),
     "bleu": Metric("BLEU", 1),
 }
+_WITHOUT_LABELS = ("words", "repetition", "vague")
 
 
 class Chair(KeyedBenchmark):
-    """Caption each labelled photo of `samples` under `prompt`, and count mentions by `vocabulary`."""
+    """Caption each photo of `samples` under `prompt`, and count mentions by `vocabulary` against the labels.
+
+    With `any_noun`, a run also has a verifier judge the nouns outside COCO's 80. If no photo has labels, the verifier
+    judges every noun, and its counts take the place of CHAIR and recall.
+    """
 
     name = "chair"
     metrics = METRICS
-    headline = ("chair_s", "chair_i")
+    headline: tuple[str, ...] = ("chair_s", "chair_i")
 
     def __init__(
         self,
@@ -63,13 +73,38 @@ class Chair(KeyedBenchmark):
         *,
         vocabulary: Vocabulary | None = None,
         prompt: str = defaults.PROMPT,
+        any_noun: bool = True,
     ) -> None:
-        require_labels(samples, "CHAIR")
+        self._labelled = not any_noun or any(sample.objects is not None for sample in samples)
+        if self._labelled:
+            require_labels(samples, "CHAIR")
         refuse_duplicates(((sample.image_id, sample.where) for sample in samples), "image id")
         super().__init__([Question(s.image_id, s.image, s.image_id, prompt, private=s.private) for s in samples], data)
         self._samples, self._vocabulary = {s.image_id: s for s in samples}, vocabulary or coco_vocabulary()
         self._captions: dict[tuple[str, str], Caption] = {}
         self.details = {"vocabulary": self._vocabulary.name, "unfinished last sentence": "kept"}
+        self._any_noun = any_noun
+        self._nouns: VerifiedNouns | None = None
+
+    def verified(self, arms: Mapping[str, Answers], checker: Checker, folder: Path) -> Benchmark:
+        if not self._any_noun:
+            return self
+        whole = copy.copy(self)
+        whole._nouns = VerifiedNouns(checker, self.questions, arms, folder, self._labelled)
+        whole.details = self.details | {JUDGED_BY: checker.description}
+        if self._labelled:
+            whole.metrics = METRICS | whole._nouns.metrics
+        else:
+            whole.metrics = whole._nouns.metrics | {name: METRICS[name] for name in _WITHOUT_LABELS}
+            whole.headline = ("denied",)
+        return whole
+
+    def count(self, arms: Mapping[str, Answers]) -> dict[str, tuple[Counts, Counts]]:
+        counts = super().count(arms)
+        if not self._nouns:
+            return counts
+        joined = {name: {**counts[name][0], **self._nouns.count(answers)} for name, answers in arms.items()}
+        return {name: (own, next(iter(joined.values()))) for name, own in joined.items()}
 
     def count_one(self, answers: Answers) -> Counts:
         rows = []
@@ -101,7 +136,7 @@ class Chair(KeyedBenchmark):
         return tabulate(rows)
 
     def formula(self, sums: Counts) -> dict[str, Array]:
-        return {
+        scores = {
             "chair_s": ratio(sums["false_captions"], sums["captions"]),
             "chair_i": ratio(sums["false_mentions"], sums["mentions"].clip(min=1)),
             "recall": ratio(sums["found"], sums["true"]),
@@ -112,13 +147,17 @@ class Chair(KeyedBenchmark):
             "repetition": ratio(sums["repeated"], sums["fourgrams"].clip(min=1)),
             "vague": ratio(sums["vague"], sums["words"].clip(min=1)),
             "bleu": ratio(sums["bleu"], sums["referenced"]),
-        }
+        } | (self._nouns.formula(sums) if self._nouns else {})
+        return {name: scores[name] for name in self.metrics if name in scores}
 
     def annotate(self, arm: ArmScores, answers: Answers, original: Answers) -> None:
         invented: Counter[str] = Counter()
         lost: Counter[str] = Counter()
-        for sample in self._asked():
-            before, after = self._caption(sample, original), self._caption(sample, answers)
+        for question, sample in zip(self.questions, self._asked(), strict=True):
+            if self._nouns and not self._labelled:
+                before, after = (self._nouns.caption(question, texts) for texts in (original, answers))
+            else:
+                before, after = self._caption(sample, original), self._caption(sample, answers)
             invented.update(sorted(after.named("hallucinated")))
             lost.update(sorted(before.named("present") - after.named("present")))
             if bool(before.named("hallucinated")) != bool(after.named("hallucinated")):
@@ -144,9 +183,10 @@ class Chair(KeyedBenchmark):
         if found["repetition"].change < 0:
             # Loops pad a caption's length and dilute its errors, so an arm that loops less is judged without them.
             before, after = (self.count_one({k: without_loops(t) for k, t in s.items()}) for s in (original, answers))
-            unlooped, scores = differences(before, after, self.formula, self.metrics), totals(after, self.formula)
+            scores = totals(after, self.formula)
+            unlooped = differences(before, after, self.formula, {name: self.metrics[name] for name in scores})
             found = found | {name: unlooped[name] for name in ("words", "vague")}
-            if found["chair_i"].verdict == WORSE and unlooped["chair_i"].verdict != WORSE:
+            if self._labelled and found["chair_i"].verdict == WORSE and unlooped["chair_i"].verdict != WORSE:
                 found["chair_i"].verdict = NO_CHANGE
                 arm.verdict = overall([found[name].verdict for name in self.headline])
                 arm.warnings.append("CHAIRi is higher only because the baseline's loops repeat true objects.")
@@ -162,14 +202,18 @@ class Chair(KeyedBenchmark):
     def _caption(self, sample: Sample, answers: Answers) -> Caption:
         key = (sample.image_id, answers[sample.image_id])
         if key not in self._captions:
-            verdict = by_labels(sample.objects or frozenset(), sample.unsure)
-            self._captions[key] = Caption.of(key[1], verdict, self._vocabulary)
+            verdicts: dict[str, Verdict] = dict.fromkeys(sample.unsure, "unsure")
+            verdicts |= dict.fromkeys(sample.objects or (), "present")
+            mentions = [
+                replace(m, verdict=verdicts.get(m.object, "hallucinated")) for m in self._vocabulary.find(key[1])
+            ]
+            self._captions[key] = Caption(text=key[1], mentions=mentions)
         return self._captions[key]
 
 
 def _says_less(found: Mapping[str, Difference], scores: Mapping[str, float | None]) -> bool:
     """Whether an arm detectably finds less, or finds no more and is shorter, vaguer or more repetitive."""
-    recalls = [found[name] for name in ("recall", "recall_without_person") if name in found]
+    recalls = [found[name] for name in ("recall", "recall_without_person", "confirmed") if name in found]
     if any(recall.verdict == WORSE for recall in recalls):
         return True
     if any(recall.change > 0 for recall in recalls) and all(recall.change >= 0 for recall in recalls):

@@ -25,6 +25,7 @@ from hime_core.engine.vlm import VLM
 from hime_core.evaluation.benchmark import Benchmark, Question
 from hime_core.evaluation.manifest import MANIFEST, MODEL_FILES, ArmRecord, Manifest, PhotoRecord, other_run
 from hime_core.evaluation.results import ANSWERS, Results
+from hime_core.judging.checker import Checker
 from hime_core.profile import Profile
 
 _ASKED_AGAIN, _OPENING_WORDS = 16, 16
@@ -40,6 +41,7 @@ def evaluate(
     max_new_tokens: int | None = None,
     num_beams: int = 1,
     batch_size: int = defaults.BATCH_SIZE,
+    checker: Checker | None = None,
 ) -> Results:
     """Answer a benchmark with the original model and under each edit, and return the scores.
 
@@ -52,6 +54,7 @@ def evaluate(
         max_new_tokens: By default the benchmark's own limit.
         num_beams: 1 is greedy decoding.
         batch_size: The most questions that are answered between two saves.
+        checker: What judges the nouns that labels do not cover. By default the unedited model, with no detector.
     """
     out, arms = Path(out), _named([ORIGINAL, *map(Arm.of, [profile.edit()] if edits is None else edits)])
     used = [arm.edit for arm in arms.values() if arm.edit]
@@ -100,6 +103,9 @@ def evaluate(
                         bar.update(len(new))
 
         complete = {name: given for name, given in answers.items() if not missing(benchmark.questions, name)}
+        persist = not any(question.private for question in benchmark.questions)
+        checker = checker or Checker(vlm, profile.provenance.marks, None, persist=persist)
+        benchmark = benchmark.verified(complete, checker, out)
         return distributed.on_main(partial(_scored, benchmark, complete, manifest, out))
 
 

@@ -12,7 +12,7 @@ from hime_core.common.files import PathLike
 from hime_core.common.keys import work_key
 from hime_core.common.progress import announce
 from hime_core.data.images import ImageLike, load_image
-from hime_core.judging.detection import ABSENT, PRESENT, Box, Detection
+from hime_core.judging.detection import ABSENT, PRESENT, Detection
 from hime_core.models.checkpoint import find_checkpoint
 from hime_core.models.digests import Weights, options
 from hime_core.models.hardware import best_device, lock_for
@@ -51,13 +51,15 @@ class Detector:
 
     def detect(self, image: ImageLike) -> Detection:
         """Two looks, the second mirrored and at half the size. Each category takes the better one."""
-        picture = load_image(image)
-        picture = picture.resize([min(side, _WIDEST * min(picture.size)) for side in picture.size])
+        picture = _within_ratio(load_image(image))
         with self._lock:
             looks = [self._look(picture, second) for second in (False, True)]
-        best = {name: max(looks, key=lambda look: look.scores[name]) for name in self._columns}
-        boxes = [box for look in looks for box in look.boxes if best[box.object] is look]
-        return Detection({name: look.scores[name] for name, look in best.items()}, boxes)
+        return Detection({name: max(look.scores[name] for look in looks) for name in self._columns})
+
+    def glance(self, image: ImageLike) -> Detection:
+        """Only the second look, which takes a fifth of the time."""
+        with self._lock:
+            return self._look(_within_ratio(load_image(image)), second=True)
 
     @torch.no_grad()
     def _look(self, picture: Image.Image, second: bool) -> Detection:
@@ -65,19 +67,14 @@ class Detector:
         if second:  # a detector with a fixed height and width keeps them
             size = {name: value // 2 if name.endswith("_edge") else value for name, value in size.items()}
         inputs = self._processor(images=ImageOps.mirror(picture) if second else picture, size=size, return_tensors="pt")
-        output = self._model(**inputs.to(self._model.device, self._model.dtype))
-        logits, centred = output.logits[0].float().cpu(), output.pred_boxes[0].float().cpu()
-        if second:
-            centred[:, 0] = 1 - centred[:, 0]
+        logits = self._model(**inputs.to(self._model.device, self._model.dtype)).logits[0].float().cpu()
         # DETR has a "no object" class under a softmax; its successors score each class alone.
         probs = logits.softmax(-1) if logits.shape[-1] > self._model.config.num_labels else logits.sigmoid()
-        names, probs = list(self._columns), probs[:, list(self._columns.values())]
-        corners = torch.cat([centred[:, :2] - centred[:, 2:] / 2, centred[:, :2] + centred[:, 2:] / 2], 1).clamp(0, 1)
-        boxes = [
-            Box(names[column], float(probs[query, column]), tuple(corners[query].tolist()))
-            for query, column in (probs >= PRESENT).nonzero().tolist()
-        ]
-        return Detection(dict(zip(names, probs.amax(0).tolist(), strict=True)), boxes)
+        return Detection(dict(zip(self._columns, probs[:, list(self._columns.values())].amax(0).tolist(), strict=True)))
+
+
+def _within_ratio(picture: Image.Image) -> Image.Image:
+    return picture.resize([min(side, _WIDEST * min(picture.size)) for side in picture.size])
 
 
 def _category_columns(id2label: dict[int, str]) -> dict[str, int]:

@@ -1,19 +1,26 @@
-"""Captions whose mentions are judged present, hallucinated or unsure."""
+"""Captions whose mentions are judged present, hallucinated or unsure, and what judges them."""
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
-from typing import Self
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from pydantic import BaseModel, model_validator
 
 from hime_core.common.records import Items
+from hime_core.data.images import ImageLike
+from hime_core.objects.claims import Claim, find_claims
 from hime_core.objects.vocabulary import Mention, Verdict, Vocabulary
 
-Verifier = Callable[[str], Verdict]  # from a category to its verdict
+
+class Finding(NamedTuple):
+    verdict: Verdict
+    confidence: float  # the probability that the object is there
+    reason: str
 
 
-def by_labels(present: Collection[str], unsure: Collection[str] = ()) -> Verifier:
-    return lambda name: "present" if name in present else "unsure" if name in unsure else "hallucinated"
+@runtime_checkable
+class Verifier(Protocol):
+    def verify(self, image: ImageLike, claims: Sequence[Claim]) -> list[Finding]:
+        """A finding for each claim about one photo, in one batch."""
 
 
 class Caption(BaseModel):
@@ -27,10 +34,6 @@ class Caption(BaseModel):
             raise ValueError("mentions must lie in the text, in order")
         return self
 
-    @classmethod
-    def of(cls, text: str, verifier: Verifier, vocabulary: Vocabulary) -> "Caption":
-        return cls(text=text, mentions=[replace(m, verdict=verifier(m.object)) for m in vocabulary.find(text)])
-
     def named(self, verdict: str) -> set[str]:
         return {mention.object for mention in self.mentions if mention.verdict == verdict}
 
@@ -42,3 +45,33 @@ class Caption(BaseModel):
             pieces += [(self.text[end : mention.start], None), (self.text[mention.start : mention.end], mention)]
             end = mention.end
         return [*pieces, (self.text[end:], None)]
+
+
+def deciding_claims(texts: Sequence[str], vocabulary: Vocabulary | None = None) -> list[Claim]:
+    """For each object, each wording that it has in the first text that names it.
+
+    So an object has one verdict in all the texts, and the first text's marks never depend on the others.
+    """
+    deciding: dict[tuple[str, str], Claim] = {}
+    for text in texts:
+        settled = {name for name, _ in deciding}
+        for claim in find_claims(text, vocabulary):
+            if claim.object not in settled:
+                deciding.setdefault((claim.object, claim.noun), claim)
+    return list(deciding.values())
+
+
+def mark(
+    image: ImageLike, texts: Sequence[str], verifier: Verifier, vocabulary: Vocabulary | None = None
+) -> list[Caption]:
+    """Give each claim of each text about one photo its verdict. An object is there if any of its wordings is."""
+    claims = deciding_claims(texts, vocabulary)
+    judged = sorted(zip(claims, verifier.verify(image, claims), strict=True), key=lambda pair: pair[1].confidence)
+    best = {claim.object: finding for claim, finding in judged}
+    return [
+        Caption(
+            text=text,
+            mentions=[Mention(c.start, c.end, c.object, *best[c.object]) for c in find_claims(text, vocabulary)],
+        )
+        for text in texts
+    ]

@@ -5,8 +5,10 @@ import re
 _IRREGULAR = {
     "calf": "calves", "child": "children", "foot": "feet", "goose": "geese", "knife": "knives",
     "man": "men", "mouse": "mice", "ox": "oxen", "person": "people", "thief": "thieves",
+    "cactus": "cacti", "leaf": "leaves", "loaf": "loaves", "hoof": "hooves", "scarf": "scarves", "shelf": "shelves",
+    "tooth": "teeth", "wolf": "wolves", "potato": "potatoes", "tomato": "tomatoes", "mango": "mangoes",
 }  # fmt: skip
-_COMPOUNDED = ("man", "child", "knife")  # policeman, grandchild, pocketknife
+_COMPOUNDED = ("man", "child", "knife", "shelf")  # policeman, grandchild, pocketknife, bookshelf
 _UNCHANGED = frozenset("aircraft bison broccoli cattle luggage people scissors sheep skis watercraft".split())
 _NO_ARTICLE = frozenset("broccoli cattle luggage scissors skis".split())
 WORD = re.compile(r"\w+(?:[-']\w+)*")

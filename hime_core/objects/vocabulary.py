@@ -20,6 +20,8 @@ class Mention:
     end: int
     object: str
     verdict: Verdict = "unsure"
+    confidence: float | None = None  # the probability that the object is there
+    reason: str = ""
 
 
 class Token(NamedTuple):
@@ -131,7 +133,7 @@ class Vocabulary:
                     or (animal_named and _is_an_animals_age(words, start, end))
                     or (category in _OFTEN_COPIED and _is_likeness(words, start, end))
                 )
-                unclaimed = _is_negated(words, start, end) or _is_purpose(words, start, end, category)
+                unclaimed = is_negated(words, start, end) or is_purpose(words, start, end, category)
                 if not other_sense and not unclaimed and self._is_object(words, start, end, category):
                     mentions.append(Mention(tokens[start].start, tokens[end - 1].end, category))
                     animal_named = animal_named or category in _ANIMALS
@@ -201,7 +203,7 @@ def _is_an_animals_age(words: list[str], start: int, end: int) -> bool:
     return lead in ("its", "be") or (lead in ("is", "are") and passed[index - 1] != "there")
 
 
-def _is_purpose(words: list[str], start: int, end: int, category: str) -> bool:
+def is_purpose(words: list[str], start: int, end: int, category: str) -> bool:
     """ "A place for people to rest", "ideal for dogs", "allowing people to sit", "where people can relax"."""
     first = start
     while start - first < 6 and first > 1 and words[first - 1] in (",", "and", "or"):  # back over a list
@@ -239,7 +241,7 @@ def _stands_as_noun(words: list[str], start: int, following: list[str]) -> bool:
     return False
 
 
-def _is_negated(words: list[str], start: int, end: int) -> bool:
+def is_negated(words: list[str], start: int, end: int) -> bool:
     """Whether the noun phrase ending here hangs on a "no", "without" or "not", alone or in an "or" list."""
     ahead = words[end : end + 12]
     ahead = ahead[: ahead.index(".")] if "." in ahead else ahead

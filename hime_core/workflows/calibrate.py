@@ -104,7 +104,7 @@ def calibrate(
         if not distributed.on_main(fitted.exists):
             distributed.on_main(partial(fit(vlm, fitting, methods=list(methods), vocabulary=vocabulary).save, fitted))
         profile = distributed.on_main(partial(Profile.load, fitted))
-        profile = replace(profile, provenance=profile.provenance.model_copy(update={"unreadable": checked.problems}))
+        profile = profile.recording(unreadable=checked.problems)
     return tune(
         vlm, profile, tuning, work, method, vocabulary=vocabulary, screen_photos=screen_photos, finalists=finalists
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from hime_core.common import defaults
 from hime_core.common.progress import announce
@@ -10,13 +10,14 @@ from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit
 from hime_core.engine.arms import ORIGINAL, Arm, answer
 from hime_core.engine.values import Decoding, Generation, PhotoPrompt
-from hime_core.judging.detection import Detection
-from hime_core.judging.opinions import with_second_opinions
-from hime_core.judging.verdicts import Caption, Verifier
-from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.judging.checker import Checker
+from hime_core.judging.memory import Findings, Remembering
+from hime_core.judging.verdicts import Caption, Verifier, deciding_claims, mark
 
 if TYPE_CHECKING:
     from hime_core.engine.vlm import VLM
+    from hime_core.judging.detection import Detection
+    from hime_core.judging.detector import Detector
 
 _DRAFTS = 12  # the newest captions of a photo, which the next one may well repeat
 
@@ -24,10 +25,6 @@ _DRAFTS = 12  # the newest captions of a photo, which the next one may well repe
 @dataclass(frozen=True)
 class Comparison:
     captions: tuple[Caption, ...]  # the original's, and then each arm's
-
-    @classmethod
-    def of(cls, texts: Sequence[str], verifier: Verifier, vocabulary: Vocabulary | None = None) -> "Comparison":
-        return cls(tuple(Caption.of(text, verifier, vocabulary or coco_vocabulary()) for text in texts))
 
     @property
     def original(self) -> Caption:
@@ -38,7 +35,18 @@ class Comparison:
         return self.captions[1]
 
     def document(self) -> dict[str, Any]:
-        return {"original": self.original.model_dump(), "edited": self.edited.model_dump()}
+        return {"original": self.original.model_dump(), "edited": self.edited.model_dump(), "summary": self.summary()}
+
+    def summary(self) -> dict[str, list[str]]:
+        """What the edit changed, in four groups, and the objects in doubt, which belong to none of them."""
+        return {
+            "invented_removed": self.dropped("hallucinated"),
+            "invented_left": sorted(self.edited.named("hallucinated")),
+            "true_lost": self.dropped("present"),
+            "true_gained": self.added("present"),
+            "unsure_removed": self.dropped("unsure"),
+            "unsure_left": sorted(self.edited.named("unsure")),
+        }
 
     def dropped(self, verdict: str) -> list[str]:
         """Objects with this verdict that only the original names."""
@@ -54,24 +62,20 @@ class PhotoCache:
     """What is known of one photo under one model. Arms that answer alike share a caption, in any dtype."""
 
     generations: dict[tuple[Decoding, str], Generation] = field(default_factory=dict)  # by decoding and arm's digest
-    detection: Detection | None = None
+    findings: Findings = field(default_factory=dict)
 
     def texts(self, arms: Sequence[Arm], decoding: Decoding) -> list[str] | None:
         """The original's caption and each arm's, if all are written and their marks need no more evidence."""
         found = [self.generations.get((decoding, arm.digest)) for arm in (ORIGINAL, *arms)]
         texts = [generation.text for generation in found if generation]
-        return texts if all(found) and self.detection and not self.detection.disputed(texts) else None
-
-
-class ObjectDetector(Protocol):
-    def detect(self, image: ImageLike) -> Detection: ...
+        return texts if all(found) and not Remembering(self.findings).lacking(deciding_claims(texts)) else None
 
 
 def compare(
     vlm: "VLM",
     image: ImageLike,
     edit: Edit | Arm | Sequence[Edit | Arm],
-    judge: Detection | ObjectDetector | Verifier,
+    judge: "Verifier | Detector | Detection | None" = None,
     prompt: str = defaults.PROMPT,
     *,
     max_new_tokens: int = defaults.NEW_TOKENS,
@@ -84,21 +88,21 @@ def compare(
         vlm: The model.
         image: The photo, as a path or a PIL image.
         edit: An edit or an arm, or several, which are then decoded together.
-        judge: A `Detector`, what one has detected in this photo, or any function from a category to its verdict.
+        judge: Any verifier, such as a `Checker`. By default the unedited model. A `Detector`, or what one has detected
+            in this photo, takes the place of the default detector as its second voice.
         prompt: What the model is asked.
         max_new_tokens: The longest caption.
         num_beams: 1 is greedy decoding.
-        cache: Pass the same one with the same photo and model, and nothing is worked out twice.
+        cache: Pass the same one with the same photo, model and judge, and nothing is worked out twice.
     """
     arms = [ORIGINAL, *map(Arm.of, edit if isinstance(edit, Sequence) else [edit])]
     cache = cache or PhotoCache()
     texts = _captions(vlm, image, arms, Decoding(prompt, max_new_tokens, num_beams), cache)
-    if not callable(judge):
-        announce("Looking for the objects", texts)
-        cache.detection = cache.detection or (judge if isinstance(judge, Detection) else judge.detect(image))
-        cache.detection = with_second_opinions(cache.detection, vlm, image, texts)
-        judge = cache.detection.verdict
-    return Comparison.of(texts, judge)
+    announce("Checking the objects", texts)
+    if not isinstance(judge, Verifier):
+        marks = next((arm.edit.marks for arm in arms if arm.edit), None)
+        judge = Checker(vlm, marks, judge or defaults.DETECTOR)
+    return Comparison(tuple(mark(image, texts, Remembering(cache.findings, judge))))
 
 
 def _captions(vlm: "VLM", image: ImageLike, arms: list[Arm], decoding: Decoding, cache: PhotoCache) -> list[str]:

@@ -19,9 +19,11 @@ from hime_core.evaluation.intervals import TOO_FEW
 from hime_core.evaluation.pope import Pope
 from hime_core.evaluation.results import ArmScores
 from hime_core.evaluation.runner import evaluate, read_answers
+from hime_core.judging.checker import shipped_calibration
 from hime_core.methods import find_method
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.profile import Profile
+from hime_core.workflows.calibrate_marks import calibrate_marks
 from hime_core.workflows.screening import Screen
 
 TUNING_SHARE = 0.3
@@ -55,7 +57,7 @@ def tune(
     screen_photos: int = 64,
     finalists: int = 3,
 ) -> Profile:
-    """Search for a method's best setting. Returns `profile` with that setting and its scores.
+    """Search for a method's best setting. Returns `profile` with that setting, its scores and calibrated marks.
 
     Args:
         vlm: The model that the profile was fitted for.
@@ -72,7 +74,8 @@ def tune(
     work, prompt, vocabulary = Path(work), profile.provenance.prompt, vocabulary or coco_vocabulary()
     samples = check_photos(sample.image for sample in samples).keep(samples)
     start = profile.setting(method or profile.methods[0], paper=True)
-    chair, few = Chair(samples, "tuning photos", vocabulary=vocabulary, prompt=prompt), samples[:screen_photos]
+    chair = Chair(samples, "tuning photos", vocabulary=vocabulary, prompt=prompt, any_noun=False)
+    few = samples[:screen_photos]
 
     def run_folder(benchmark: Benchmark) -> Path:
         return work / f"{benchmark.name}-{work_key(model=vlm, profile=profile, questions=benchmark.questions)}"
@@ -102,6 +105,10 @@ def tune(
         edited=best.scores,
         verdict=best.verdict or TOO_FEW,
     )
+    if not shipped_calibration(vlm.identity):
+        profile = profile.recording(
+            marks=calibrate_marks(vlm, profile, samples, work, vocabulary) or profile.provenance.marks
+        )
     return profile.with_tuned(
         Tuned(setting=by_label[best.name].setting, beats_original=bool(winner), measured=measured)
     )

@@ -28,12 +28,13 @@ Tokens = Annotated[
     int | None,
     Option(help="By default 64; 16 for pope and 1,024 for llava-bench.", callback=o.checked_by(check_decoding)),
 ]
+AnyNoun = Annotated[bool, Option(help="For chair, have the checker judge the nouns that labels do not cover.")]
 BatchSize = Annotated[int, Option(min=1, help="The most questions answered between two saves.")]
 
 
 def evaluate(
     benchmark: Annotated[BenchmarkName, Argument()],
-    data: Annotated[Path, Argument(help="A dataset, an official question file, or MME's folder.")],
+    data: Annotated[Path, Argument(help="A dataset, a folder of photos, an official question file, or MME's folder.")],
     out: Out,
     images: o.Images = None,
     limit: o.Limit = None,
@@ -58,6 +59,9 @@ def evaluate(
     beams: o.Beams = None,
     batch_size: BatchSize = defaults.BATCH_SIZE,
     synonyms: o.Synonyms = None,
+    any_noun: AnyNoun = True,
+    checker: o.CheckerName = None,
+    checker_profile: o.CheckerProfile = None,
     sampling: Annotated[Sampling, Option(help="How pope picks absent objects from a dataset.")] = "adversarial",
     judge_url: Annotated[str | None, Option(help="For llava-bench; the key is read from HIME_JUDGE_API_KEY.")] = None,
     judge_model: Annotated[str | None, Option(help="The judge's name at that endpoint.")] = None,
@@ -75,14 +79,16 @@ def evaluate(
             LlavaBench(data, Judge(judge_url, judge_model, out / "verdicts.jsonl"), images).first(limit).with_photos()
         )
     else:
-        opened = open_benchmark(benchmark, data, images, limit, synonyms=synonyms, prompt=prompt, sampling=sampling)
+        opened = open_benchmark(
+            benchmark, data, images, limit, synonyms=synonyms, prompt=prompt, sampling=sampling, any_noun=any_noun
+        )
     vlm, fitted = o.open_model(model, quantize, tiled, profile)
     edits = [Arm.of(fitted.edit(**chosen))] if chosen or not edit else []
     edits += [o.parse_arm(fitted, text) for text in edit or ()]
     beams = o.beams_for(vlm, beams, paper)
-    _run(
-        vlm, fitted, opened, out, edits, as_json, max_new_tokens=max_new_tokens, num_beams=beams, batch_size=batch_size
-    )
+    judge = hime.Checker(*o.judging_model(vlm, fitted, checker, checker_profile), None, persist=True)
+    decoding = {"max_new_tokens": max_new_tokens, "num_beams": beams, "batch_size": batch_size}
+    _run(vlm, fitted, opened, out, edits, as_json, checker=judge, **decoding)
 
 
 def sweep(
@@ -107,10 +113,11 @@ def sweep(
     beams: o.Beams = None,
     batch_size: BatchSize = defaults.BATCH_SIZE,
     synonyms: o.Synonyms = None,
+    any_noun: AnyNoun = True,
     as_json: o.Json = False,
 ) -> None:
     """The paper's ablations on CHAIR: k by layers, HIS against uniform weighting, and Nullu and random as controls."""
-    chair = open_benchmark("chair", data, images, limit, synonyms=synonyms, prompt=prompt)
+    chair = open_benchmark("chair", data, images, limit, synonyms=synonyms, prompt=prompt, any_noun=any_noun)
     from hime_core.workflows.sweep import sweep_edits
 
     vlm, fitted = o.open_model(model, quantize, tiled, profile)

@@ -14,7 +14,7 @@ from hime_core.methods import METHODS
 from hime_core.objects.official import read_vocabulary
 from hime_ui.cli import options as o
 from hime_ui.cli.printing import print_json, say
-from hime_ui.wording import left_out, outcome
+from hime_ui.wording import left_out, marks_outcome, outcome
 
 if TYPE_CHECKING:
     from hime_core import Profile
@@ -117,7 +117,7 @@ def tune(
     if as_json:
         print_json({"profile": str(out), **best.model_dump()})
     else:
-        say(f"Wrote {out}.\n{outcome(best)}{left_out(tuned.provenance.unreadable)}")
+        say(f"Wrote {out}.\n{outcome(best)}{marks_outcome(tuned.provenance)}{left_out(tuned.provenance.unreadable)}")
 
 
 def label(

@@ -10,7 +10,7 @@ import typer
 
 from hime_core.common import distributed
 from hime_core.common.errors import explained
-from hime_ui.cli import evaluating, fitting, scoring, serving, using
+from hime_ui.cli import checking, evaluating, fitting, scoring, serving, using
 
 cli = typer.Typer(
     help="See, measure and ship weight edits that cut object hallucination in vision-language models.",
@@ -21,6 +21,7 @@ cli = typer.Typer(
 )
 cli.command()(serving.app)
 cli.command()(using.compare)
+cli.command()(checking.check)
 cli.command()(fitting.fit)
 cli.command()(fitting.tune)
 cli.command()(fitting.label)

@@ -42,6 +42,9 @@ Quantize = Annotated[Literal["nf4", "int8"] | None, Option(help="Load the model 
 Tiled = Annotated[bool, Option("--tiled", help="Show SmolVLM each photo in tiles; this needs a profile of its own.")]
 ProfilePath = Annotated[Path | None, Option("--profile", help="By default, the one shipped for the model.")]
 DetectorName = Annotated[str, Option("--detector", help="The object detector for photos without labels.")]
+SecondVoice = Annotated[str, Option("--detector", help="The detector that helps with doubtful objects, or none.")]
+CheckerName = Annotated[str | None, Option("--checker", help="The model that judges; by default the unedited --model.")]
+CheckerProfile = Annotated[Path | None, Option(help="A tuned profile of the checker, which calibrates its marks.")]
 
 MethodName = Annotated[str | None, Option("--method", help=f"{METHOD_TITLES}. By default, the profile's best.")]
 K = Annotated[int | None, Option("--k", help="Directions a layer.")]
@@ -82,6 +85,19 @@ def open_model(model: str, quantize: str | None, tiled: bool, profile: Path | No
     loaded = loaded or hime.shipped_profile(vlm.identity)
     loaded.model.require_same(vlm.identity)
     return vlm, loaded
+
+
+def judging_model(vlm: "VLM", profile: "Profile", name: str | None, own: Path | None) -> tuple["VLM", Any]:
+    """The model that judges, and its profile's calibration: `vlm` itself, unless another is named."""
+    from hime_core.workflows.check import load_judge
+
+    if name in (None, vlm.name) and own is None:
+        return vlm, profile.provenance.marks
+    return load_judge(name or vlm.name, own, quantize=vlm.quantize)
+
+
+def detector_name(given: str) -> str | None:
+    return None if given.lower() == "none" else given
 
 
 def beams_for(vlm: "VLM", beams: int | None, paper: bool) -> int:

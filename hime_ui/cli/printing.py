@@ -8,11 +8,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from hime_core.common.text import printable
+from hime_core.evaluation.any_noun import JUDGED_BY
 from hime_core.evaluation.mme import GROUPS
 from hime_core.evaluation.results import ArmScores, Results
 from hime_core.judging.verdicts import Caption
-from hime_ui.wording import SIGNS, interval, number
+from hime_ui.wording import GROUPS as SUMMARY_GROUPS
+from hime_ui.wording import NOTHING_CLAIMED, SIGNS, interval, number, percent
 
+LEGEND = "✓ present, ✗ hallucinated, ? unsure."
 _STYLES = {"present": "green", "hallucinated": "bold red", "unsure": "yellow"}
 
 
@@ -36,10 +39,27 @@ def print_caption(title: str, caption: Caption) -> None:
     Console().print(line)
 
 
+def print_doubts(caption: Caption) -> None:
+    """A line for each object that is not confirmed, the least likely first."""
+    if not caption.mentions:
+        say(f"  {NOTHING_CLAIMED}")
+    doubted = {mention.object: mention for mention in caption.mentions if mention.verdict != "present"}
+    for mention in sorted(doubted.values(), key=lambda mention: mention.confidence or 0):
+        likely = f"{percent(mention.confidence)} likely to be there"
+        say(f"  {SIGNS[mention.verdict]} {mention.object}, {likely}. {mention.reason}")
+
+
+def print_summary(summary: dict[str, list[str]]) -> None:
+    for name, (title, verdict) in SUMMARY_GROUPS.items():
+        if summary[name] or verdict != "unsure":
+            say(f"  {title}: {', '.join(summary[name]) or 'none'}")
+
+
 def print_results(results: Results, as_json: bool) -> None:
     if as_json:
         arms = [_arm_document(results, arm) for arm in results.arms]
         about = {"benchmark": results.benchmark, "photos": results.photos}
+        about |= {"nouns_judged_by": results.details[JUDGED_BY]} if JUDGED_BY in results.details else {}
         warnings = [f"{arm.name}: {warning}" for arm in results.arms for warning in arm.warnings]
         print_json(about | (arms[0] if len(arms) == 1 else {"warnings": warnings, "arms": arms}))
         return
@@ -58,6 +78,8 @@ def print_results(results: Results, as_json: bool) -> None:
                 ]
             table.add_row(*map(_text, row))
         console.print(table)
+    if judge := results.details.get(JUDGED_BY):
+        console.print(_text(f"\nNouns are counted in 100 captions, and judged by {judge}, not by labels."))
     for arm in results.arms:
         if arm.splits:
             table = Table(

@@ -17,13 +17,15 @@ def app(
     quantize: o.Quantize = None,
     tiled: o.Tiled = False,
     profile: o.ProfilePath = None,
-    detector: o.DetectorName = defaults.DETECTOR,
+    checker: o.CheckerName = None,
+    checker_profile: o.CheckerProfile = None,
+    detector: o.SecondVoice = defaults.DETECTOR,
     share: Annotated[bool, Option("--share", help="Also get a public link, with a Space's restrictions.")] = False,
 ) -> None:
     """Start the app, by default on this machine only."""
     from hime_ui.page.server import Loading, serve
 
-    serve(model, profile, Loading(quantize, tiled, detector), port, share)
+    serve(model, profile, Loading(quantize, tiled, o.detector_name(detector), checker, checker_profile), port, share)
 
 
 def deploy(

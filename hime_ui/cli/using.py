@@ -8,18 +8,20 @@ from typer import Argument, Option
 import hime_core as hime
 from hime_core.common import defaults
 from hime_ui.cli import options as o
-from hime_ui.cli.printing import print_caption, print_json, say
+from hime_ui.cli.printing import LEGEND, print_caption, print_json, print_summary, say
 
 
 def compare(
     images: Annotated[list[Path], Argument(help="One or more photos.")],
     objects: Annotated[str | None, Option(help="What the photos really show, separated by commas.")] = None,
-    truth: Annotated[Path | None, Option(help="A dataset whose labels overrule the detector.")] = None,
+    truth: Annotated[Path | None, Option(help="A dataset whose labels overrule the checker.")] = None,
     model: o.Model = defaults.MODEL,
     quantize: o.Quantize = None,
     tiled: o.Tiled = False,
     profile: o.ProfilePath = None,
-    detector: o.DetectorName = defaults.DETECTOR,
+    checker: o.CheckerName = None,
+    checker_profile: o.CheckerProfile = None,
+    detector: o.SecondVoice = defaults.DETECTOR,
     method: o.MethodName = None,
     k: o.K = None,
     layers: o.Layers = None,
@@ -37,35 +39,33 @@ def compare(
     """Caption photos before and after the edit, marking each object present, hallucinated or unsure."""
     chosen = o.edit_options(locals())
     from hime_core.common.progress import Bar
-    from hime_core.data.datasets import labels
-    from hime_core.judging.verdicts import by_labels
-    from hime_core.objects.vocabulary import coco_vocabulary
+    from hime_core.judging.labels import Labels, object_names
 
     for image in images:
         hime.load_image(image)  # a bad photo should not cost a model load
     samples = hime.read_dataset(truth) if truth else []
-    verifiers: dict[Path, Any] = {
-        s.image.resolve(): by_labels(s.objects, s.unsure) for s in samples if s.objects is not None
-    }
+    labels = {s.image.resolve(): (s.objects, s.unsure) for s in samples if s.objects is not None}
     if objects is not None:
-        named = labels(filter(str.strip, objects.split(",")), coco_vocabulary(), "--objects")
-        verifiers = {image.resolve(): by_labels(named) for image in images}
+        named = object_names(filter(str.strip, objects.split(",")), "--objects")
+        labels = {image.resolve(): (named, frozenset()) for image in images}
     vlm, fitted = o.open_model(model, quantize, tiled, profile)
     edit, beams = fitted.edit(**chosen), o.beams_for(vlm, beams, paper)
-    finder: Any = hime.Detector(detector) if any(image.resolve() not in verifiers for image in images) else None
+    judge = hime.Checker(*o.judging_model(vlm, fitted, checker, checker_profile), o.detector_name(detector))
+    verifiers = {image: Labels.of_coco(present, unsure, judge) for image, (present, unsure) in labels.items()}
     decoding: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": beams}
     comparisons = [
-        hime.compare(vlm, image, edit, verifiers.get(image.resolve(), finder), prompt, **decoding)
+        hime.compare(vlm, image, edit, verifiers.get(image.resolve(), judge), prompt, **decoding)
         for image in Bar(images, desc="Captioning")
     ]
     if as_json:
         print_json([{"image": str(image), **pair.document()} for image, pair in zip(images, comparisons, strict=True)])
         return
-    print(f"Edit: {edit.label}\n✓ present, ✗ hallucinated, ? unsure. Only COCO's 80 categories are checked.")
+    say(f"Edit: {edit.label}\n{LEGEND} Where no labels decide, the judge is {judge.description}.")
     for image, pair in zip(images, comparisons, strict=True):
         say(f"\n{image}")
         print_caption("Original", pair.original)
         print_caption("Edited", pair.edited)
+        print_summary(pair.summary())
 
 
 def export(

@@ -18,8 +18,8 @@ from hime_ui.markup import parts
 from hime_ui.page.background import LONG_JOBS, Job
 from hime_ui.page.events import QUIET, Values, after
 from hime_ui.page.studio import Session, Studio
-from hime_ui.page.uploads import check_profile, open_profile, require_small
-from hime_ui.wording import left_out, outcome
+from hime_ui.page.uploads import check_profile, copy_by_name, open_profile, require_small
+from hime_ui.wording import left_out, marks_outcome, outcome
 
 SHARED_PHOTO_LIMIT = 40  # where visitors share the machine
 _DATASETS = (".json", ".jsonl")
@@ -88,23 +88,20 @@ class CalibrateTab:
         yield {
             self._status: parts.note(
                 f"{outcome(profile.provenance.tuned[method])} The Compare tab now uses this profile."
+                + marks_outcome(profile.provenance)
                 + left_out(profile.provenance.unreadable)
             ),
             self._download: gr.update(value=str(path), visible=True),
         }
 
     def _gather(self, files: list[Path], folder: Path) -> list[Sample]:
-        """Uploads arrive without their folders, so a dataset's photos are matched by file name."""
         datasets = [file for file in files if file.suffix.lower() in _DATASETS]
         photos = [file for file in files if file not in datasets]
         if not photos or len(datasets) > 1:
             raise HimeError("Upload photos, and at most one dataset file.")
         if datasets and not self._studio.local:
             require_small(datasets[0].stat().st_size, datasets[0].name)
-        for photo in photos:
-            if (folder / photo.name).exists():
-                raise HimeError(f"Two photos are both called {photo.name}; rename one.")
-            shutil.copyfile(photo, folder / photo.name)
+        copy_by_name(photos, folder)
         samples = read_dataset(datasets[0], folder, by_name=True) if datasets else read_dataset(folder)
         if not self._studio.local and len(samples) > SHARED_PHOTO_LIMIT:
             raise HimeError(

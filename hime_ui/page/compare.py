@@ -11,11 +11,9 @@ from hime_core.common.files import ASSETS
 from hime_core.engine.values import Decoding
 from hime_core.methods import label
 from hime_core.objects.vocabulary import coco_vocabulary
-from hime_core.workflows.compare import Comparison
 from hime_ui.layer_charts import his_chart
 from hime_ui.markup import TEMPLATES, parts
 from hime_ui.page.background import Job
-from hime_ui.page.boxes import with_boxes
 from hime_ui.page.controls import Controls, describe
 from hime_ui.page.events import LATEST, QUIET, Values, after
 from hime_ui.page.exporting import ExportPanel
@@ -64,17 +62,10 @@ class CompareTab:
                     defaults.PROMPT, label="Prompt", info="Press Enter to caption again", max_lines=1
                 )
                 self._present = _object_list(
-                    "Really in the photo", "From the detector. Correct it, or type a word of your own."
+                    "Really in the photo", "Your word overrules the checker. Choose a noun, or type any."
                 )
-                self._absent = _object_list("Not in the photo", "Settle an unsure object, or have another word marked.")
-            self._boxes = gr.Image(
-                label="What the detector sees",
-                interactive=False,
-                height=310,
-                format="jpeg",
-                buttons=["fullscreen"],
-                elem_id="boxes",
-            )
+                self._absent = _object_list("Not in the photo", "Have an object marked as invented.")
+            self._reasons = gr.HTML(max_height=310, elem_id="reasons")
         Ladder(studio, session, self.photo)
         with gr.Accordion("More settings", open=False):
             self.controls.add_rare()
@@ -89,7 +80,7 @@ class CompareTab:
         """Wire the tab, and return the event that follows every change of the request."""
         controls, context = self.controls, [self._session, self._model]
         settings = {*context, self.photo, self._prompt, self._tokens, self._beams, *controls.all}
-        marks = [self._original, self._edited, self._status]
+        marks = [self._original, self._edited, self._status, self._reasons]
         reset = gr.on(
             [page.load, self._model.input, self._tuned.click, *profile_changed],
             self._start,
@@ -107,10 +98,10 @@ class CompareTab:
         follow = (TEMPLATES / "his_chart.js").read_text()
         moved = [self._chart.change, *(slider.change for slider in sliders)]
         gr.on(moved, None, sliders, js=follow, trigger_mode="multiple", **QUIET)
-        outputs = [self._chart, controls.effect, self._boxes, self._present, self._absent, *marks]
+        outputs = [self._chart, controls.effect, self._present, self._absent, *marks]
         # The quick step records the request; the slow one always works on the latest record.
         recorded = gr.on(triggers, self._record, settings, outputs, queue=False, **LATEST)
-        recorded.then(self._caption, self._session, [*marks, self._boxes, self._present], **LATEST)
+        recorded.then(self._caption, self._session, marks, **LATEST)
         lists = [self._present, self._absent]
         # A word that is typed and entered fires no `input`.
         gr.on([box.change for box in lists], self._correct, [self._session, *lists], marks, **LATEST)
@@ -128,7 +119,7 @@ class CompareTab:
         update: Values = {}
         try:
             if path != (session.photo and session.photo.path):
-                update = {self._boxes: None, self._present: [], self._absent: [], self._original: "", self._edited: ""}
+                update = {self._present: [], self._absent: [], self._original: "", self._edited: "", self._reasons: ""}
                 session.photo = path and Photo(path)
             source, profile = session.source(self._studio, model), session.profile(self._studio, model)
             decoding = Decoding(values[self._prompt], values[self._tokens], values[self._beams])
@@ -136,7 +127,7 @@ class CompareTab:
             texts = session.photo and session.photo.known(request)
         except HimeError as error:
             session.request = None
-            return update | {self._status: parts.note(error, "error"), self._edited: ""}
+            return update | {self._status: parts.note(error, "error"), self._edited: "", self._reasons: ""}
         if session.request and request == session.request:
             request = session.request  # the very object, or the work on it would start over
         session.request = request
@@ -161,13 +152,9 @@ class CompareTab:
 
     def _serve(self, session: Session, request: Request, photo: Photo) -> Iterator[Values]:
         def work() -> Values:
-            update = self._marks(request, photo, photo.compare(self._studio.pool, request, [request.arm]))
-            if (detection := photo.detection) and not photo.boxes_shown:
-                update[self._boxes] = with_boxes(photo.picture, detection.boxes)
-                update[self._present] = sorted(detection.objects("present"))
-            return update
+            return self._marks(request, photo, photo.compare(self._studio.pool, request, [request.arm]))
 
-        if photo.boxes_shown and (texts := photo.known(request)):
+        if texts := photo.known(request):
             yield self._marks(request, photo, texts)  # without waiting for a turn
             return
         job = Job(work, lambda: session.request is request)
@@ -179,19 +166,19 @@ class CompareTab:
             yield self._marks(request, photo, job.partial or ["", ""]) | {self._status: parts.note(error, "error")}
             return
         yield update
-        photo.boxes_shown = session.request is request or photo.boxes_shown
 
     def _marks(self, request: Request, photo: Photo, texts: list[str]) -> Values:
-        comparison = Comparison.of(texts, *photo.verifier(request.model))
+        comparison = photo.marked(request.model, texts)
         return {
             self._original: parts.caption(comparison.original),
             self._edited: parts.caption(comparison.edited),
             self._status: parts.changes(comparison, label(request.setting)),
+            self._reasons: parts.reasons(comparison.captions),
         }
 
     def _correct(self, session: Session, present: list[str], absent: list[str]) -> Any:
-        if (request := session.request) is None or (photo := request.photo) is None or not photo.boxes_shown:
-            return gr.skip()  # the lists are not yet this photo's
+        if (request := session.request) is None or (photo := request.photo) is None:
+            return gr.skip()
         photo.corrections = present or [], absent or []
         return self._marks(request, photo, texts) if (texts := photo.known(request)) else gr.skip()
 

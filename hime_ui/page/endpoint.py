@@ -8,7 +8,6 @@ from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.editing.settings import Setting
 from hime_core.engine.values import Decoding
-from hime_core.workflows.compare import Comparison
 from hime_ui.page.background import Job
 from hime_ui.page.photo_input import PhotoInput
 from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Photo, Request, Studio
@@ -38,7 +37,7 @@ def add_endpoint(studio: Studio) -> None:
             texts = job.result()
         except HimeError as error:
             raise gr.Error(str(error), print_exception=False) from None
-        return Comparison.of(texts, *opened.verifier(model)).document()
+        return opened.marked(model, texts).document()
 
     with gr.Group(visible=False):
         inputs = [

@@ -54,7 +54,7 @@ class EvaluateTab:
     def _add_local_controls(self) -> None:
         with gr.Row():
             self._benchmark = gr.Radio(["chair", "pope", "mme"], value="chair", label="Benchmark")
-            self._data = gr.Textbox(label="Data", info="The path of a dataset, a question file or MME's folder")
+            self._data = gr.Textbox(label="Data", info="The path of a dataset, of photos, of a question file or of MME")
             self._limit = gr.Number(100, label="Photos", info="The first so many; 0 for all", precision=0, minimum=0)
             self._folder = gr.Textbox("runs/app", label="Run folder", info="To write to, resume or load")
         with gr.Row():
@@ -127,6 +127,7 @@ class EvaluateTab:
                 max_new_tokens=tokens if benchmark == "chair" else None,
                 num_beams=beams,
                 batch_size=_BATCH_SIZE,
+                checker=self._studio.pool.checker(request.model, request.profile.provenance.marks, detector=False),
             )
             write_run_report(results, out)
 

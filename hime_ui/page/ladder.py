@@ -7,7 +7,6 @@ import gradio as gr
 
 from hime_core.common.errors import HimeError
 from hime_core.engine.arms import Arm
-from hime_core.workflows.compare import Comparison
 from hime_ui.markup import parts
 from hime_ui.page.background import Job
 from hime_ui.page.events import QUIET
@@ -46,8 +45,5 @@ class Ladder:
         except HimeError as error:
             yield parts.note(error, "error")
             return
-        rungs = [
-            (k, Comparison.of([original, text], *photo.verifier(request.model)))
-            for k, text in zip(ks, edited, strict=True)
-        ]
+        rungs = [(k, photo.marked(request.model, [original, text])) for k, text in zip(ks, edited, strict=True)]
         yield parts.ladder(request.setting, rungs)

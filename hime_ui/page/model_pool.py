@@ -16,13 +16,15 @@ from PIL import Image
 
 import hime_core as hime
 from hime_core.analysis.his import PairScores
+from hime_core.common import defaults
 from hime_core.common.progress import announce
+from hime_core.data.captions import CaptionLine
 from hime_core.data.datasets import Sample
-from hime_core.data.images import ImageLike
-from hime_core.editing.provenance import ModelIdentity
+from hime_core.editing.provenance import MarkCalibration, ModelIdentity
 from hime_core.engine.arms import Arm
 from hime_core.engine.values import Decoding
-from hime_core.judging.detection import Detection
+from hime_core.judging.checker import Checker, load_detector
+from hime_core.workflows.check import CheckedLine, check_all, load_judge
 from hime_core.workflows.compare import PhotoCache, compare
 
 
@@ -30,7 +32,9 @@ from hime_core.workflows.compare import PhotoCache, compare
 class Loading:
     quantize: str | None
     tiled: bool
-    detector: str
+    detector: str | None
+    checker: str | None = None  # a model that judges in place of the one that captions
+    checker_profile: Path | None = None
 
 
 class ModelPool:
@@ -39,13 +43,15 @@ class ModelPool:
     def __init__(self, loading: Loading) -> None:
         self._loading = loading
         self._vlms: dict[str, hime.VLM] = {}
-        self._detector: hime.Detector | None = None
-        self._model_lock, self._detector_lock = threading.Lock(), threading.Lock()
+        self._judge: tuple[hime.VLM, MarkCalibration | None] | None = None
+        self._model_lock = threading.Lock()
 
     def preload(self, names: Sequence[str]) -> None:
-        """Load these and the detector now, for workers to inherit."""
+        """Load these, the checker and the detector now, for workers to inherit."""
         self._vlms = {name: self._load(name) for name in names}
-        self.detector()
+        self.checker(names[0], None)
+        if self._loading.detector:
+            self.detector()
 
     def vlm(self, name: str) -> "hime.VLM":
         if found := self._vlms.get(name):
@@ -59,21 +65,29 @@ class ModelPool:
             return self._vlms[name]
 
     def detector(self) -> "hime.Detector":
-        if self._detector is None:
-            with _turn(self._detector_lock, "Loading the detector"):
-                self._detector = self._detector or hime.Detector(self._loading.detector)
-        return self._detector
+        return load_detector(self._loading.detector or defaults.DETECTOR)
 
-    def detect(self, image: ImageLike) -> Detection:
-        """Loads the detector only now, so that a visitor can read the captions meanwhile."""
-        return self.detector().detect(image)
+    def checker(self, model: str, marks: MarkCalibration | None, detector: bool = True) -> Checker:
+        """What judges the captions of `model`, whose profile holds `marks`."""
+        loading, second_voice = self._loading, self._loading.detector if detector else None
+        if loading.checker is None:
+            return Checker(self.vlm(model), marks, second_voice)
+        with _turn(self._model_lock, "Loading the checker"):
+            self._judge = self._judge or load_judge(loading.checker, loading.checker_profile, quantize=loading.quantize)
+        return Checker(*self._judge, second_voice)
 
     def compare(
         self, cache: PhotoCache, model: str, picture: Image.Image, decoding: Decoding, arms: list[Arm]
     ) -> PhotoCache:
         """Returns `cache` with all that the comparison found, since a worker's copy would be lost."""
-        compare(self.vlm(model), picture, arms, self, **decoding._asdict(), cache=cache)
+        marks = next((arm.edit.marks for arm in arms if arm.edit), None)
+        compare(self.vlm(model), picture, arms, self.checker(model, marks), **decoding._asdict(), cache=cache)
         return cache
+
+    def check(
+        self, model: str, marks: MarkCalibration | None, lines: list[CaptionLine], work: Path | None
+    ) -> list[CheckedLine]:
+        return list(check_all(self.checker(model, marks), lines, work, resume=work is not None))
 
     def name_directions(
         self, model: str, fitted_for: ModelIdentity, directions: torch.Tensor

@@ -12,8 +12,10 @@ from starlette.middleware import Middleware
 from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.models.known import KNOWN_MODELS
+from hime_core.objects.claims import find_claims
 from hime_ui.markup import TEMPLATES
 from hime_ui.page.calibrate import CalibrateTab
+from hime_ui.page.check import CheckTab
 from hime_ui.page.compare import CompareTab
 from hime_ui.page.endpoint import add_endpoint
 from hime_ui.page.evaluate import EvaluateTab
@@ -51,6 +53,8 @@ def build(studio: Studio) -> gr.Blocks:
         with gr.Tabs():
             with gr.Tab("Compare") as compare_tab:
                 compare = CompareTab(studio, session, model)
+            with gr.Tab("Check") as check_tab:
+                CheckTab(studio, session, model)
             with gr.Tab("Layers") as layers_tab:
                 layers = LayersTab(studio, session)
             with gr.Tab("Evaluate") as evaluate_tab:
@@ -58,7 +62,7 @@ def build(studio: Studio) -> gr.Blocks:
             with gr.Tab("Calibrate") as calibrate_tab:
                 calibrate = CalibrateTab(studio, session, model)
         add_endpoint(studio)
-        opened = [tab.select for tab in (compare_tab, layers_tab, evaluate_tab, calibrate_tab)]
+        opened = [tab.select for tab in (compare_tab, check_tab, layers_tab, evaluate_tab, calibrate_tab)]
         recorded = compare.connect(page, calibrate.connect(), gr.on(opened, _note_tab, session, **QUIET))
         layers.connect(recorded)
         evaluate.connect(evaluate_tab)
@@ -113,4 +117,4 @@ def _warm_up(studio: Studio, opened: threading.Event) -> None:
     with suppress(HimeError):  # the first request meets the same error, and shows it
         with studio.pool.vlm(studio.first_model).editing():
             pass  # the first turn lays the weights out for this processor
-        studio.pool.detector()
+        find_claims(defaults.PROMPT)  # the tagger and the lexicon load on their first use

@@ -1,7 +1,7 @@
 """What all visitors share, and what each one has alone."""
 
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ from hime_core.editing.edit import Edit
 from hime_core.editing.settings import Setting
 from hime_core.engine.arms import Arm
 from hime_core.engine.values import Decoding
-from hime_core.judging.detection import Detection
-from hime_core.judging.verdicts import Verifier, by_labels
+from hime_core.judging.labels import Labels, object_name
+from hime_core.judging.memory import Remembering
+from hime_core.judging.verdicts import mark
 from hime_core.models.known import KNOWN_MODELS
-from hime_core.objects.vocabulary import Verdict, Vocabulary, coco_vocabulary
+from hime_core.objects.vocabulary import coco_vocabulary
 from hime_core.profile import Profile, shipped_profiles
-from hime_core.workflows.compare import PhotoCache
+from hime_core.workflows.compare import Comparison, PhotoCache
 from hime_ui.page.model_pool import ModelPool
 from hime_ui.page.uploads import open_photo, open_profile
 
@@ -57,8 +58,7 @@ class Photo:
 
     path: str
     caches: dict[str, PhotoCache] = field(default_factory=dict)  # by model
-    corrections: tuple[list[str], list[str]] | None = None  # the visitor's lists of present and absent objects
-    boxes_shown: bool = False
+    corrections: tuple[list[str], list[str]] = ([], [])  # the visitor's lists of present and absent objects
 
     @property
     def picture(self) -> Image.Image:
@@ -73,32 +73,21 @@ class Photo:
         """The original's caption and each arm's. On ZeroGPU this is at most one run."""
         model, decoding = request.model, request.decoding
         if model not in self.caches or len(self.caches[model].generations) > _CAPTIONS_A_PHOTO:
-            self.caches[model] = PhotoCache(detection=self.detection and replace(self.detection, opinions={}))
+            self.caches[model] = PhotoCache()
         while (texts := self.caches[model].texts(arms, decoding)) is None:
             self.caches[model] = pool.compare(self.caches[model], model, self.picture, decoding, arms)
         return texts
 
-    @property
-    def detection(self) -> Detection | None:
-        return next((cache.detection for cache in list(self.caches.values()) if cache.detection), None)
-
-    def verifier(self, model: str) -> tuple[Verifier, Vocabulary]:
-        """The visitor's word overrules the detector's, and taking a detected object off the list denies it."""
-        found = self.caches.get(model, PhotoCache()).detection
-        detected = found.verdict if found else by_labels((), coco_vocabulary().categories)
-        if self.corrections is None:
-            return detected, coco_vocabulary()
-        vocabulary = coco_vocabulary().including([*self.corrections[0], *self.corrections[1]])
-        present, absent = ({vocabulary.category(word) for word in words} for words in self.corrections)
-
-        def verifier(name: str) -> Verdict:
-            if name in absent:
-                return "hallucinated"
-            if name in present:
-                return "present"
-            return "unsure" if detected(name) == "unsure" else "hallucinated"
-
-        return verifier, vocabulary
+    def marked(self, model: str, texts: list[str]) -> Comparison:
+        """With what has been found so far. The visitor's word overrules the checker's, and may name any noun."""
+        unknown = [words for listed in self.corrections for words in listed if object_name(words) is None]
+        vocabulary = coco_vocabulary().including(unknown)
+        present, absent = (
+            frozenset(filter(None, (object_name(words) or vocabulary.category(words) for words in listed)))
+            for listed in self.corrections
+        )
+        found = Remembering(self.caches.get(model, PhotoCache()).findings)
+        return Comparison(tuple(mark(self.path, texts, Labels(present, absent, found, "your word"), vocabulary)))
 
 
 @dataclass(frozen=True)
@@ -141,6 +130,7 @@ class Session:
     charted: object = None  # what the HIS chart was last drawn from; the browser moves it with the sliders
     photo: Photo | None = None
     pair: PairScores | None = None
+    checking: object = None  # the Check tab's latest piece of work
     profiles: dict[str, Path] = field(default_factory=dict)  # calibrated or uploaded, by model
     runs: dict[str, Path] = field(default_factory=dict)  # each a run folder or its scores.json
     cancelled: set[str] = field(default_factory=set)  # the tabs whose Cancel button was pressed

@@ -1,5 +1,6 @@
 """Opening what visitors upload. A session holds only paths; what is read from them is cached for all together."""
 
+import shutil
 import threading
 from pathlib import Path
 
@@ -60,3 +61,11 @@ def _still_there(path: Path) -> Path:
     if not path.exists():
         raise HimeError(f"{path.name} is gone, since uploads are deleted after an hour; upload it again.")
     return path
+
+
+def copy_by_name(photos: list[Path], folder: Path) -> None:
+    """Uploads arrive without their folders, so a file that lists them is matched by their names."""
+    for photo in photos:
+        if (folder / photo.name).exists():
+            raise HimeError(f"Two photos are both called {photo.name}; rename one.")
+        shutil.copyfile(photo, folder / photo.name)

@@ -17,7 +17,7 @@ from hime_ui.page.model_pool import ModelPool
 
 # What each piece of work may take. It starts only if the visitor's quota has room for 1.5 times as much, and a
 # visitor who is not logged in has 120 seconds a day.
-SECONDS = {"compare": 30, "name_directions": 10, "measure_pair": 15, "calibrate": 60}
+SECONDS = {"compare": 30, "check": 30, "name_directions": 10, "measure_pair": 15, "calibrate": 60}
 
 
 class _Outcome(NamedTuple):

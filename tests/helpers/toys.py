@@ -1,4 +1,4 @@
-"""A method and a decoder as a contributor would add them."""
+"""A method, a decoder and a verifier as a contributor would add them."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ import torch
 
 from hime_core.editing.edit import Subspace
 from hime_core.editing.settings import Setting
+from hime_core.judging.verdicts import Finding
 from hime_core.methods.base import Method
 
 
@@ -33,3 +34,19 @@ class Brief:
 
     def generate(self, vlm, prompts, edit, max_new_tokens, num_beams):
         return vlm.generate(vlm.encode_all(prompts), [edit], min(self.tokens, max_new_tokens), num_beams)
+
+
+class Knowing:
+    """A verifier that knows what is in every photo, and notes what it is asked."""
+
+    digest = "knowing"
+
+    def __init__(self, *present, unsure=()):
+        self.known = dict.fromkeys(present, Finding("present", 0.9, "Seen."))
+        self.known |= dict.fromkeys(unsure, Finding("unsure", 0.6, "Perhaps."))
+        self.asked = []
+
+    def verify(self, image, claims):
+        self.asked += [claim.noun for claim in claims]
+        absent = Finding("hallucinated", 0.1, "Not seen.")
+        return [self.known.get(claim.noun) or self.known.get(claim.object, absent) for claim in claims]

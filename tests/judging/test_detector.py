@@ -6,13 +6,10 @@ from hime_core.judging.detection import Detection
 from hime_core.judging.detector import _category_columns
 
 
-def test_verdicts_follow_the_evidence():
-    found = Detection({"dog": 0.99, "cat": 0.4, "kite": 0.0, "car": 0.0}, [])
-    assert found.disputed(["A dog and a cat in a car.", "A kite."]) == ["car", "kite"]
-    found = found.with_opinions({"kite": 0.9, "car": 0.999})
-    verdicts = [found.verdict(name) for name in ("dog", "cat", "kite", "car", "a category it lacks")]
-    assert verdicts == ["present", "unsure", "hallucinated", "unsure", "unsure"]
-    assert found.disputed(["A kite."]) == []
+def test_verdicts_follow_the_scores():
+    found = Detection({"dog": 0.99, "cat": 0.4, "kite": 0.0})
+    verdicts = [found.verdict(name) for name in ("dog", "cat", "kite", "a category it lacks")]
+    assert verdicts == ["present", "unsure", "hallucinated", "unsure"]
 
 
 def test_untrained_labels_never_stand_in_for_a_category():
@@ -28,8 +25,6 @@ def test_label_writes_a_dataset_with_unsure_objects_apart(cli, detector_folder, 
 
 @pytest.mark.real
 def test_detr_sees_the_cup_and_no_giraffe():
-    found = hime.Detector().detect(ASSETS / "examples" / "coffee.jpg")
-    assert (found.verdict("cup"), found.verdict("giraffe")) == ("present", "hallucinated")
-    left, top, right, bottom = next(box.corners for box in found.boxes if box.object == "cup")
-    assert left < 0.48 < right
-    assert top < 0.3 < bottom
+    detector, photo = hime.Detector(), ASSETS / "examples" / "coffee.jpg"
+    for found in (detector.detect(photo), detector.glance(photo)):
+        assert (found.verdict("cup"), found.verdict("giraffe")) == ("present", "hallucinated")

@@ -5,11 +5,10 @@ import re
 from pathlib import Path
 
 import torch
-from toys import Brief, Mute
+from toys import Brief, Knowing, Mute
 
 import hime_core as hime
 from hime_core.evaluation.runner import read_answers
-from hime_core.judging.verdicts import by_labels
 from hime_core.methods import DECODERS, METHODS
 from hime_core.models.checkpoint import find_checkpoint
 
@@ -53,7 +52,7 @@ def test_a_toy_decoder_is_an_arm_alone_or_with_an_edit(cli, tiny, vlm, profile, 
     }
     assert {name: answers[photo.image_id] for name, answers in read_answers(tmp_path).items()} == expected
     arms = [hime.Arm("a", None, Brief()), hime.Arm("b", edit, Brief(5)), edit]
-    compared = hime.compare(vlm, photo.image, arms, by_labels(()), max_new_tokens=8)
+    compared = hime.compare(vlm, photo.image, arms, Knowing(), max_new_tokens=8)
     assert [caption.text for caption in compared.captions] == list(expected.values())
     assert len({hime.Arm("a", None, decoder).digest for decoder in (None, Brief(2), Brief(2), Brief(3))}) == 3
     assert "Bad parameter of brief" in cli(*run, "--edit", "brief tokens=few", fails=True)

@@ -1,5 +1,6 @@
 """The app in a real browser: on the tiny model for every tab, and on a real SmolVLM for the main path."""
 
+import json
 import re
 import zipfile
 
@@ -28,7 +29,7 @@ def test_sliders_change_the_plot_and_the_edited_caption_of_a_real_model(browser)
         settled(page)
         original, edited = (caption(page, side).text_content() for side in ("original", "edited"))
         expect(page.locator("#original mark.present", has_text="cup").first).to_be_visible()
-        expect(page.locator("#boxes img")).to_be_visible()
+        expect(page.locator("#reasons")).to_contain_text("cup")
         shade = page.locator("#his-chart .shapelayer path").get_attribute("d")
 
         page.get_by_role("button", name="Use the paper's setting").click()
@@ -84,7 +85,6 @@ def test_the_plot_follows_the_controls_and_shows_the_strengths_of_the_edit(page,
 def test_corrections_change_the_marks_and_not_the_text(page, samples):
     upload(page, samples[0].image)
     settled(page)
-    expect(page.locator("#boxes img")).to_be_visible()
     text = caption(page, "original").text_content()
     word = page.locator("#original mark.hallucinated").first.text_content()
     own = next(w for w in re.findall(r"\b[a-z]{4,}\b", text) if not coco_vocabulary().category(w))
@@ -92,7 +92,31 @@ def test_corrections_change_the_marks_and_not_the_text(page, samples):
         page.get_by_label("Really in the photo").fill(typed)
         page.keyboard.press("Enter")
         expect(page.locator("#original mark.present", has_text=typed).first).to_be_visible()
+    expect(page.locator("#reasons")).to_contain_text("It is there, by your word.")
     assert caption(page, "original").text_content() == text
+
+
+def test_the_check_tab_marks_one_caption_or_a_file_and_keeps_text_as_text(page, vlm, samples, tmp_path):
+    text = "A <b>lamp</b> stands by a <img src=x> curtain. There is no shelf."
+    open_tab(page, "Check")
+    page.locator("#check-photo input[type=file]").set_input_files(samples[0].image)
+    expect(page.locator("#check-photo img")).to_be_visible()
+    page.locator("#check-text textarea").fill(text)
+    page.get_by_role("button", name="Check this caption").click()
+    expect(page.locator("#checked .hime-caption")).to_have_text(text)
+    for mention in hime.check(vlm, samples[0].image, text).mentions:
+        expect(page.locator(f"#checked .hime-caption mark.{mention.verdict}", has_text=mention.object)).to_be_visible()
+    expect(page.locator("#checked b, #checked img")).to_have_count(0)
+
+    (tmp_path / "alt.csv").write_text(f"image,text\nsome/{samples[1].image.name},A lamp.\ngone.png,A rug.\n")
+    page.get_by_role("button", name="Check a file of captions").click()
+    page.locator("#check-files input[type=file]").set_input_files([tmp_path / "alt.csv", samples[1].image])
+    expect(page.locator("#checked .hime-caption")).to_have_count(0)
+    page.get_by_role("button", name="Check the file").click()
+    expect(page.locator("#checked")).to_contain_text("alt.csv, line 3: There is no photo gone.png.")
+    with page.expect_download() as download:
+        page.locator("#check-download a").click()
+    assert [len(line["mentions"]) for line in json.loads(download.value.path().read_text())] == [1, 0]
 
 
 def test_mistakes_are_explained_as_text_and_can_be_mended(page, samples, tmp_path):

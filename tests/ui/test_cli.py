@@ -9,6 +9,7 @@ import pytest
 
 import hime_core as hime
 from hime_core.common.files import ASSETS
+from hime_core.objects.vocabulary import coco_vocabulary
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,20 +18,21 @@ def test_fit_then_compare(cli, vlm, tiny_folder, detector_folder, calibration_fi
     out, photos = tmp_path / "new.safetensors", [sample.image for sample in samples[:4]]
     cli("fit", calibration_file, "--out", out, "--model", tiny_folder, "--pairs", "swap")
     command = ["compare", *photos, "--model", tiny_folder, "--profile", out, "--method", "nullu", "--json"]
-    for judge, present, unsure in [
-        (["--detector", detector_folder], [{"dog"}] * 4, {"cat"}),
-        (["--truth", calibration_file], [sample.objects for sample in samples[:4]], set()),
-        (["--objects", "Sofa, kites"], [{"couch", "kite"}] * 4, set()),
+    for judge, present in [
+        (["--truth", calibration_file], [sample.objects for sample in samples[:4]]),
+        (["--objects", "Sofa, kites, Lamps"], [{"couch", "kite", "lamp"}] * 4),
     ]:
-        printed = json.loads(cli(*command, *judge))
+        printed = json.loads(cli(*command, *judge, "--detector", detector_folder))
         assert [entry["image"] for entry in printed] == [str(photo) for photo in photos]
         assert any(entry["original"]["mentions"] for entry in printed)
         for entry, truth in zip(printed, present, strict=True):
             for mention in entry["original"]["mentions"] + entry["edited"]["mentions"]:
-                name = mention["object"]
-                assert mention["verdict"] == (
-                    "present" if name in truth else "unsure" if name in unsure else "hallucinated"
-                )
+                if (name := mention["object"]) in coco_vocabulary().categories:
+                    expected = ("present", 1) if name in truth else ("hallucinated", 0)
+                    assert (mention["verdict"], mention["confidence"]) == expected
+                else:
+                    assert "Asked" in mention["reason"]
+    assert "Invented objects removed: " in cli(*command[:-1], "--detector", "none")
 
 
 def test_mistakes_end_in_one_line(cli, tiny, tiny_folder, calibration_file, samples, tmp_path):

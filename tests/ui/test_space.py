@@ -116,6 +116,14 @@ def test_a_zero_gpu_space_starts_and_does_each_job_in_one_run_within_the_quota(
             page.locator("#export a").click()
         assert "adapter_model.safetensors" in zipfile.ZipFile(download.value.path()).namelist()
 
+        open_tab(page, "Check")
+        page.locator("#check-photo input[type=file]").set_input_files(samples[0].image)
+        expect(page.locator("#check-photo img")).to_be_visible()
+        page.locator("#check-text textarea").fill("A lamp and a kite.")
+        page.get_by_role("button", name="Check this caption").click()
+        expect(page.locator("#checked .hime-caption mark")).to_have_count(2)
+        assert len(runs) == 3
+
         open_tab(page, "Layers")
         expect(page.locator("#words tr")).to_have_count(33)
         page.get_by_role("button", name="Measure this pair").click()

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from statistics import median
 
 import pytest
 from made_up import write_dataset
@@ -7,6 +8,7 @@ from made_up import write_dataset
 import hime_core as hime
 from hime_core.evaluation.results import ArmScores
 from hime_core.evaluation.runner import evaluate
+from hime_core.judging.detection import Detection
 from hime_core.objects.vocabulary import coco_vocabulary
 from hime_core.workflows.screening import Screen, Shift
 from hime_core.workflows.tune import keeps_quality, split
@@ -97,3 +99,24 @@ def test_a_winner_hallucinates_less_and_answers_questions_as_well(
     tuned = hime.tune(vlm, profile, hime.read_dataset(held_out_file)[:2], tmp_path, "nullu", finalists=1)
     assert tuned.provenance.tuned["nullu"].beats_original == wins
     assert tuned.default_method == ("nullu" if wins else "grounded")
+
+
+def test_tuning_calibrates_the_marks_of_a_model_that_has_no_calibration(
+    vlm, profile, held_out_file, tmp_path, monkeypatch, one_candidate
+):
+    photos = hime.read_dataset(held_out_file)[:3]
+    captions, marked = vlm.caption([photo.image for photo in photos], max_new_tokens=256), []
+    for photo, text in zip(photos, captions, strict=True):  # labels that agree with the model's answers
+        mentions = hime.check(hime.Checker(vlm, detector=None), photo.image, text).mentions
+        marked.append({m.object: m.confidence for m in mentions if m.object in coco_vocabulary().categories})
+    middle = median(confidence for known in marked for confidence in known.values())
+    labels = [frozenset(name for name, confidence in known.items() if confidence > middle) for known in marked]
+    photos = [replace(photo, objects=objects) for photo, objects in zip(photos, labels, strict=True)]
+    hime.tune(vlm, profile, photos, tmp_path, "nullu").save(tmp_path / "tuned")
+    tuned = hime.Profile.load(tmp_path / "tuned")
+    assert tuned.provenance.marks.claims == sum(map(len, marked))
+    compared = hime.compare(vlm, photos[0].image, tuned.edit(), Detection({}), max_new_tokens=256)
+    assert not any("uncalibrated" in mention.reason for mention in compared.original.mentions)
+    assert compared.original.named("present") & labels[0]
+    monkeypatch.delattr("hime_core.judging.signals.answers")
+    assert hime.tune(vlm, profile, photos, tmp_path, "nullu").provenance.marks == tuned.provenance.marks

@@ -43,7 +43,13 @@ def _grouped_attention(
 ) -> tuple[torch.Tensor, None]:
     """Heads that share keys decode together. SDPA would take them one at a time, or copy the keys for each."""
     rows, heads, tokens, size = query.shape
-    if query.is_cpu and query.dtype == torch.bfloat16 and rows * heads * tokens * key.shape[2] >= _PRODUCTS_FROM:
+    is_boolean = attention_mask is None or attention_mask.dtype == torch.bool
+    if (
+        is_boolean
+        and query.is_cpu
+        and query.dtype == torch.bfloat16
+        and rows * heads * tokens * key.shape[2] >= _PRODUCTS_FROM
+    ):
         if attention_mask is None and tokens > 1 and kwargs.get("is_causal", getattr(module, "is_causal", True)):
             attention_mask = torch.ones(1, 1, tokens, key.shape[2], dtype=torch.bool).tril()
         output = attend_by_products(query * (scaling or size**-0.5), key, value, attention_mask)

@@ -66,7 +66,9 @@ def score_chair(files: Sequence[Path], truth: Path | None, vocabulary: Vocabular
     shared, warnings = answered_by_all(keyed, "photo")
     if is_dataset and len(shared) < len(samples):
         warnings.append(f"The captions are of {len(shared)} of {len(samples)} labelled photos.")
-    chair = Chair([photos.samples[key] for key in shared], (truth or files[0]).name, vocabulary=vocabulary)
+    chair = Chair(
+        [photos.samples[key] for key in shared], (truth or files[0]).name, vocabulary=vocabulary, any_noun=False
+    )
     return scored(chair, keyed, warnings)
 
 

@@ -1,0 +1,1 @@
+"""Programs that rebuild data which the package ships."""
