@@ -34,7 +34,7 @@ GREEN_FROM = 0.85
 # The weights of the model's log-odds and of DETR's, and an intercept, as scripts/fit_checker.py prints them.
 BLEND = (0.837, 0.14, -0.157)
 
-_LIKE = {"present": "a true object", "unsure": "a doubtful object", "hallucinated": "an invented object"}
+_SEEMS = {"present": "seems to see it", "unsure": "seems unsure", "hallucinated": "seems not to see it"}
 
 # A guess: most claims are true, and a model is surer than it should be.
 UNCALIBRATED = MarkCalibration(slope=0.5, intercept=1.0, claims=0)
@@ -128,12 +128,12 @@ class Checker:
     def _finding(self, claim: Claim, found: Evidence) -> Finding:
         calibration, asked = self.calibration, f'Asked "{signals.question(claim)}", {Path(self._vlm.name).name}'
         if calibration.probes:
-            reasons = [f"{asked} reacts as to {_LIKE[verdict(sigmoid(Evidence(found.answer).log_odds(calibration)))]}."]
+            reasons = [f"{asked} {_SEEMS[verdict(sigmoid(Evidence(found.answer).log_odds(calibration)))]}."]
         else:
             word, sureness = "yes" if found.answer > 0 else "no", min(0.99, sigmoid(abs(found.answer)))
             reasons = [f"{asked} says {word} ({sureness:.0%})."]
         if found.reading is not None:
-            reasons.append(f"Reading the sentence, it reacts as to {_LIKE[verdict(sigmoid(found.reading))]}.")
+            reasons.append(f"Reading the sentence, it {_SEEMS[verdict(sigmoid(found.reading))]}.")
         if found.detected is not None:
             reasons.append(f'The detector\'s best match for "{claim.object}" scores {found.detected:.0%}.')
         if not calibration.claims:

@@ -45,6 +45,7 @@ class CheckTab:
                     label="A caption or alt text",
                     info="In English, from any model or writer",
                     lines=4,
+                    max_lines=6,
                     elem_id="check-text",
                 )
                 one = gr.Button("Check this caption", variant="primary")

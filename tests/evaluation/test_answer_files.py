@@ -177,7 +177,8 @@ def test_mme_from_other_tools_is_checked_against_its_questions(score):
 
 @pytest.mark.parametrize("benchmark", ["chair", "pope"])
 def test_a_runs_own_answers_score_as_the_run_did(cli, tiny, held_out_file, tmp_path, benchmark):
-    ran = cli("evaluate", benchmark, held_out_file, "--out", tmp_path, *tiny, "--max-new-tokens", 8, "--json")
+    options = ["--max-new-tokens", 8, "--no-any-noun", "--json"]  # scoring runs no model, so it judges no nouns
+    ran = cli("evaluate", benchmark, held_out_file, "--out", tmp_path, *tiny, *options)
     assert (
         json.loads(cli("score", benchmark, tmp_path, "--truth", held_out_file, "--json"))["arms"]
         == json.loads(ran)["arms"]
