@@ -55,7 +55,7 @@ def time_page(page: Any) -> None:
             page.locator("#status [data-setting]").wait_for(state="detached")
     for job in ("new", "known"):
         moves = []
-        for k in (10, 21, 30, 12, 25):
+        for k in (5, 10, 14, 7, 12):
             moves.append(page.evaluate(_MOVE, k))
             page.wait_for_timeout(500)
         plot, caption = map(statistics.median, zip(*moves, strict=True))

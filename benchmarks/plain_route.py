@@ -9,6 +9,8 @@ import torch
 from PIL import Image
 
 from hime_core import VLM, Edit, Sample
+from hime_core.editing.edit import Gains
+from hime_core.engine.hooks import linear_map
 from hime_core.engine.values import Decoding
 
 
@@ -38,12 +40,17 @@ class PlainRoute:
 
     @torch.no_grad()
     def apply(self, edit: Edit) -> None:
-        """Rewrite the copy's weights with a dense projector a layer."""
-        self.edited.get_decoder().load_state_dict(self.original.get_decoder().state_dict())
-        for site, (read, write, side) in edit.factors.items():
-            weight = getattr(self.edited.get_decoder().layers[site.layer].mlp, site.matrix).weight
-            projector = (torch.eye(read.shape[1]) - write.T @ read).to(weight.device)
-            weight.copy_(weight.float() @ projector if side == "input" else projector @ weight.float())
+        """Rewrite the copy's weights."""
+        decoder = self.edited.get_decoder()
+        decoder.load_state_dict(self.original.get_decoder().state_dict())
+        for site, operator in edit.factors.items():
+            weight = linear_map(decoder.layers, site)[1].weight
+            if isinstance(operator, Gains):
+                gains = operator.gains.to(weight.device)
+                dense = gains.repeat_interleave(weight.shape[operator.side == "input"] // len(gains)).diag()
+            else:
+                dense = (torch.eye(operator.read.shape[1]) - operator.write.T @ operator.read).to(weight.device)
+            weight.copy_(weight.float() @ dense if operator.side == "input" else dense @ weight.float())
 
     @torch.no_grad()
     def fit(self, samples: Sequence[Sample]) -> tuple[torch.Tensor, list[torch.Tensor]]:

@@ -1,4 +1,4 @@
-"""Edit a vision-language model's MLP weights so that it names fewer objects that are not in the picture."""
+"""Edit a vision-language model's weights so that it names fewer objects that are not in the picture."""
 
 import os
 from importlib import import_module
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hime_core.workflows.check import check as check
     from hime_core.workflows.check import check_all as check_all
     from hime_core.workflows.compare import compare as compare
+    from hime_core.workflows.compare_all import compare_all as compare_all
     from hime_core.workflows.export import export as export
     from hime_core.workflows.fit import fit as fit
     from hime_core.workflows.tune import tune as tune
@@ -48,6 +49,7 @@ _HOMES = {
     "check": "workflows.check",
     "check_all": "workflows.check",
     "compare": "workflows.compare",
+    "compare_all": "workflows.compare_all",
     "direction_words": "analysis.inspection",
     "evaluate": "evaluation.runner",
     "export": "workflows.export",

@@ -11,18 +11,19 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from hime_core.analysis.his import Array, LayerScores
-from hime_core.common.defaults import RANK
+from hime_core.common.defaults import MAX_HEADS, RANK
 from hime_core.common.errors import HimeError, first_line
 from hime_core.common.files import ASSETS, PathLike, staged, usual_permissions
 from hime_core.common.keys import work_key
-from hime_core.editing.edit import Edit, Subspace
+from hime_core.editing.edit import Edit, Fitted, HeadGains, Subspace
 from hime_core.editing.provenance import ModelIdentity, Provenance, Tuned
 from hime_core.editing.settings import PairStyle, Setting, Sink, Target, Weighting
 from hime_core.methods import METHODS, PAPER, label
-from hime_core.methods.base import layer_strengths
+from hime_core.methods.base import Method, layer_strengths
+from hime_core.methods.grounded import MAPS
 from hime_core.models.digests import tensor_digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 is the same, but has no gains
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Profile:
 
     provenance: Provenance
     scores: dict[PairStyle, LayerScores] = field(repr=False)
-    subspaces: dict[str, Subspace] = field(repr=False)
+    subspaces: dict[str, Fitted] = field(repr=False)
 
     @property
     def model(self) -> ModelIdentity:
@@ -56,22 +57,22 @@ class Profile:
         """The tuned method that hallucinated least among those that beat the original; else the first one."""
         tuned = self.provenance.tuned
         winners = [name for name in self.methods if name in tuned and tuned[name].beats_original]
-        return min(winners, key=lambda name: tuned[name].measured.edited.get("chair_i") or 0, default=self.methods[0])
+        return min(winners, key=lambda name: tuned[name].measured.invented_share, default=self.methods[0])
 
     def setting(self, method: str | None = None, *, paper: bool = False, **changes: Any) -> Setting:
         """The setting that `edit` would use with these arguments, checked against what the profile holds."""
         name = method or (PAPER if paper else self.default_method)
         if name not in self.methods:
-            remedy = "; fit a profile on labelled photos to get it" if name in METHODS else ""
+            remedy = "; fit a profile with it" if name in METHODS else ""
             raise HimeError(f"The profile has {', '.join(self.methods)}, but no method {name!r}{remedy}.")
         tuned = None if paper else self.provenance.tuned.get(name)
-        setting = (tuned.setting if tuned else METHODS[name].default(self.model)).but(**changes)
+        setting = (tuned.setting if tuned else self.method(name).default(self.model)).but(**changes)
         setting = setting.but(method=name, pairs=setting.pairs or self.pair_styles[0])
         for option, allowed in (("target", METHODS[name].targets), ("sink", METHODS[name].sinks)):
             if getattr(setting, option) not in allowed:
                 raise HimeError(f"The {option} of `{name}` must be `{'` or `'.join(allowed)}`.")
         rank = self.rank(setting)
-        if changes.get("k") is None:
+        if changes.get("k") is None or isinstance(self.subspace(setting), HeadGains):  # a large k means all heads
             setting = setting.but(k=min(setting.k, rank))
         if setting.k > rank:
             raise HimeError(f"k is {setting.k}, but the profile holds {rank} directions a layer; use {rank} or fewer.")
@@ -79,14 +80,17 @@ class Profile:
             raise HimeError(f"The layers end at {setting.layers[1]}, but the model has only {self.model.depth}.")
         return setting
 
-    def subspace(self, setting: Setting) -> Subspace:
+    def method(self, name: str) -> Method:
+        return METHODS[name].as_stored(self.subspaces.get(name))
+
+    def subspace(self, setting: Setting) -> Fitted:
         if setting.pairs not in self.scores:
             raise HimeError(f"The profile has no {setting.pairs} pairs, only {', '.join(self.pair_styles)}.")
         return METHODS[setting.method].subspace(setting, self.subspaces, self.provenance)
 
     def rank(self, setting: Setting) -> int:
         """The largest k that this setting could have."""
-        return self.subspace(setting).read.shape[1]
+        return self.subspace(setting).values.shape[1]
 
     def strengths(self, setting: Setting) -> Array:
         return layer_strengths(setting, self._his_for(setting))
@@ -112,7 +116,7 @@ class Profile:
         Args:
             method: By default the one that did best in tuning.
             paper: Start from the method's published setting, and by default from the paper's method.
-            k: How many directions to edit in each layer.
+            k: How many directions to edit in each layer; for `grounded`, how many attention heads.
             layers: Such as `range(20, 32)` or "20:32": counted from 0, and without the last.
             strength: 0 is the original model.
             weighting: "his" scales each layer by its HIS complement, and "uniform" does not.
@@ -123,7 +127,7 @@ class Profile:
         choices = {"weighting": weighting, "pairs": pairs, "target": target, "sink": sink}
         setting = self.setting(method, paper=paper, k=k, layers=layers, strength=strength, **choices)
         his, tuned = self._his_for(setting), self.provenance.tuned.get(setting.method)
-        factors = METHODS[setting.method].factors(setting, self.subspace(setting), his)
+        factors = self.method(setting.method).factors(setting, self.subspace(setting), his)
         measured = tuned.measured if tuned and label(tuned.setting) == label(setting) else None
         return Edit(
             label(setting), setting, self.model, factors, measured, self.provenance.photos, self.provenance.marks
@@ -165,14 +169,17 @@ class Profile:
         known = sorted(name for method in METHODS.values() for name in method.stored_names(list(provenance.pairs)))
         try:
             with safe_open(path, "pt") as file:
-                names = [name for name in known if f"{name}:read" in file.keys()]  # noqa: SIM118 (not a dict)
+                stored = set(file.keys())
                 scores = {s: LayerScores(*_read(file, f"his/{s}", 3, depth).double().numpy()) for s in provenance.pairs}
-                subspaces = {name: _read_subspace(file, name, depth, width) for name in names}
+                subspaces = {
+                    name: _read_subspace(file, name, depth, width) for name in known if f"{name}:read" in stored
+                }
+                gains = {name: _read_gains(file, name, depth) for name in known if f"{name}:changes" in stored}
             if not scores or depth < 1:
                 raise ValueError("it has no HIS")
         except (SafetensorError, ValueError, RuntimeError) as error:
             raise HimeError(f"{path} is a damaged profile ({first_line(error)}); fit or download it again.") from error
-        return cls(provenance, scores, subspaces)
+        return cls(provenance, scores, {**subspaces, **gains})
 
     @property
     def nbytes(self) -> int:
@@ -198,6 +205,14 @@ def _read_subspace(file: Any, name: str, depth: int, width: int) -> Subspace:
     return Subspace(read.float(), values.float(), write)
 
 
+def _read_gains(file: Any, name: str, depth: int) -> HeadGains:
+    _, heads = file.get_slice(f"{name}:effects").get_shape()
+    if not 1 <= heads <= MAX_HEADS:
+        raise ValueError(f"{name} has {heads} heads a layer, not from 1 to {MAX_HEADS}")
+    changes = _read(file, f"{name}:changes", depth, len(MAPS), heads)
+    return HeadGains(changes.float(), _read(file, f"{name}:effects", depth, heads).float())
+
+
 def read_provenance(path: PathLike) -> Provenance:
     if not Path(path).is_file():
         raise HimeError(f"There is no profile at {path}.")
@@ -206,7 +221,7 @@ def read_provenance(path: PathLike) -> Provenance:
             metadata = file.metadata() or {}
         if "hime_profile" not in metadata:
             raise HimeError(f"{path} is a safetensors file, but not a HIME profile.")
-        if (version := metadata["hime_profile"]) != str(FORMAT_VERSION):
+        if (version := metadata["hime_profile"]) not in ("1", str(FORMAT_VERSION)):
             raise HimeError(f"{path} has format version {version}, newer than this release reads; upgrade HIME Studio.")
         return Provenance.model_validate_json(metadata["provenance"])
     except (SafetensorError, KeyError, ValidationError) as error:

@@ -8,6 +8,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from hime_core.analysis.his import BINS, PairScores, complement
+from hime_core.editing.edit import HeadGains
 from hime_core.editing.settings import Setting
 from hime_core.profile import Profile
 from hime_ui.chart_style import BLUE, GREEN, GREY, ORANGE, RED, chart
@@ -61,14 +62,16 @@ def overlay_chart(profiles: Sequence[Profile]) -> go.Figure:
 
 
 def spectrum_chart(profile: Profile, setting: Setting, layer: int) -> go.Figure:
-    values = profile.subspace(setting).values[layer].tolist()
+    fitted = profile.subspace(setting)
+    values = fitted.values[layer].tolist()
+    axes = ("Head, by rank", "Effect") if isinstance(fitted, HeadGains) else ("Direction", "Singular value")
     colours = [ORANGE if rank < setting.k else GREY for rank in range(len(values))]
     cut = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": setting.k + 0.5, "x1": setting.k + 0.5}
     return chart(
         [go.Bar(x=list(range(1, len(values) + 1)), y=values, marker_color=colours)],
         f"{setting.method} in layer {layer}, cut at k = {setting.k}",
-        "Direction",
-        "Singular value",
+        axes[0],
+        axes[1],
         yaxis_type="log",
         shapes=[{**cut, "line": {"color": ORANGE, "dash": "dash"}}],
     )

@@ -9,6 +9,7 @@ from hime_core.evaluation.any_noun import ALL_NOUNS
 from hime_core.evaluation.chair import METRICS
 from hime_core.evaluation.mme import TASKS
 from hime_core.evaluation.results import ArmScores, Results
+from hime_core.methods import DECODERS
 from hime_ui.chart_style import GREY, ORANGE, RED, chart
 
 _SYMBOLS = ["star", "circle", "square", "diamond", "triangle-up", "x"]
@@ -22,7 +23,9 @@ def tradeoff_chart(results: Results) -> go.Figure | None:
     found, invented = _axes(results)
     groups: dict[str, list[ArmScores]] = {}
     for arm in results.arms:
-        groups.setdefault(arm.setting.method if arm.setting else arm.name, []).append(arm)
+        decoders = [word for word in arm.name.split() if word in DECODERS]
+        method = [arm.setting.method] if arm.setting else []
+        groups.setdefault(" + ".join(method + decoders) or arm.name, []).append(arm)
     points = [
         go.Scatter(
             x=[arm.scores.get(found) for arm in arms],

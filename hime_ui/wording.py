@@ -39,19 +39,26 @@ def effect(measured: Measurement) -> str:
         "chair_s": "CHAIRs",
         "chair_i": "CHAIRi",
         "recall_without_person": "recall without person",
+        "denied": "nouns denied in 100 captions",
+        "confirmed": "nouns confirmed",
         "words": "words",
         "repetition": "repetition",
     }
     changes = ", ".join(
         f"{title} {number(measured.original.get(name))} → {number(measured.edited.get(name))}"
         for name, title in titles.items()
+        if name in measured.edited
     )
-    return f"On {measured.photos} tuning photos: {changes}. Verdict: {measured.verdict}."
+    return f"On {measured.photos} tuning photos at {measured.tokens} tokens: {changes}. Verdict: {measured.verdict}."
 
 
 def outcome(tuned: Tuned) -> str:
     opening = "Best setting" if tuned.beats_original else "No setting beats the original without a cost. The closest"
-    return f"{opening}: {label(tuned.setting)}. {effect(tuned.measured)}"
+    return f"{opening}: {label(tuned.setting)}. {effect(tuned.measured)}{cost(tuned)}"
+
+
+def cost(tuned: Tuned) -> str:
+    return f" Its cost: {'; '.join(tuned.losses)}." if tuned.losses else ""
 
 
 def marks_outcome(provenance: Provenance) -> str:
@@ -60,7 +67,7 @@ def marks_outcome(provenance: Provenance) -> str:
         return ""
     if provenance.marks:
         return f" The marks are calibrated on {provenance.marks.claims} objects."
-    return " The marks stay uncalibrated: the captions had too few invented objects, or the model cannot tell them."
+    return " The marks stay uncalibrated: too few invented objects had labels, or the model cannot tell them."
 
 
 def left_out(problems: list[str]) -> str:

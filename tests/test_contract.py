@@ -87,7 +87,10 @@ def test_projectors_equal_the_paper(family, method):
 @pytest.mark.parametrize("method", METHODS)
 def test_hooks_equal_the_dense_weights(family, samples, method):
     edit, sample = family.profile.edit(method=method, k=4, layers=range(1, 3), weighting="uniform"), samples[0]
-    dense = family.plain.edited(dense_operators(edit), up=method in ("hime", "random"))
+    maps = {"grounded": {"o_proj": "input", "q_proj": "output"}, "nullu": {"down_proj": "output"}}
+    sides = maps.get(method, {"down_proj": "output", "up_proj": "input"})
+    assert {site.matrix: own.side for site, own in edit.factors.items()} == sides
+    dense = family.plain.edited(edit)
     ours = caption_logits(family.vlm, sample, edit)
     expected = dense.model(**dense.inputs(sample.image, sample.truthful)).logits[0, -len(ours) :].detach()
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
@@ -105,7 +108,7 @@ def test_strength_zero_is_the_identity(family, samples, method):
 def test_batched_captions_equal_plain_single_runs(family, samples, beams, method):
     photos = [sample.image for sample in samples[:3]]
     edit = family.profile.edit(method=method, k=4, layers=range(3), weighting="uniform")
-    dense = family.plain.edited(dense_operators(edit), up=method in ("hime", "random"))
+    dense = family.plain.edited(edit)
     ours = family.vlm.caption(photos, edit=edit, max_new_tokens=TOKENS, num_beams=beams)
     assert ours == [dense.caption(photo, TOKENS, beams) for photo in photos]
 
@@ -114,7 +117,8 @@ def test_batched_captions_equal_plain_single_runs(family, samples, beams, method
 def test_each_row_decodes_under_its_own_edit(family, samples, beams):
     vlm, photo = family.vlm, samples[1].image
     edits = [None, *(family.profile.edit(method=m, k=k, weighting="uniform") for m, k in [("hime", 8), ("nullu", 2)])]
-    together = [generation.text for generation in vlm.generate([vlm.encode(photo)] * 3, edits, TOKENS, beams)]
+    edits.append(family.profile.edit("grounded", k=3))
+    together = [generation.text for generation in vlm.generate([vlm.encode(photo)] * 4, edits, TOKENS, beams)]
     assert together == [vlm.caption(photo, edit=edit, max_new_tokens=TOKENS, num_beams=beams) for edit in edits]
     assert together[0] == family.plain.caption(photo, TOKENS, beams)
 
@@ -205,9 +209,11 @@ def test_exports_give_the_edited_logits_without_our_code(family, samples, tmp_pa
     edit = family.profile.edit(method=method, k=4, layers=range(1, 3), weighting="uniform")
     ours = caption_logits(vlm, sample, edit)
     merged = Plain(hime.export(vlm, edit, tmp_path / "merged", format="merged"), {})
-    adapted = Plain(vlm.checkpoint.folder, vlm.identity.image_settings)
-    adapted.model = PeftModel.from_pretrained(adapted.model, hime.export(vlm, edit, tmp_path / "lora", format="lora"))
-    for plain in (merged, adapted):
+    formats = ["adapter", "lora"] if method == "grounded" else ["adapter"]
+    adapted = {format: Plain(vlm.checkpoint.folder, vlm.identity.image_settings) for format in formats}
+    for format, plain in adapted.items():
+        plain.model = PeftModel.from_pretrained(plain.model, hime.export(vlm, edit, tmp_path / format, format))
+    for plain in (merged, *adapted.values()):
         logits = plain.model(**plain.inputs(sample.image, sample.truthful)).logits[0, -len(ours) :].detach()
         torch.testing.assert_close(ours, logits, atol=1e-3, rtol=1e-3)
     before, after = (find_checkpoint(folder).weights() for folder in (vlm.checkpoint.folder, tmp_path / "merged"))
@@ -233,7 +239,7 @@ def test_the_plain_engine_gives_the_fast_ones_answers_and_captures(family, sampl
 
 def test_any_linear_map_can_be_edited_on_either_side_live_and_in_both_exports(family, samples, tmp_path):
     vlm, sample, generator = family.vlm, samples[1], torch.Generator().manual_seed(0)
-    dense, factors = family.plain.edited({}, up=False), {}
+    dense, factors = family.plain.edited(family.profile.edit(strength=0)), {}
     maps = [("self_attn.o_proj", "input"), ("self_attn.q_proj", "output"), ("mlp.gate_proj", "output")]
     for rank, (path, side) in enumerate([*maps, ("mlp.down_proj", "input")], start=1):
         weight = dense.model.get_decoder().layers[1].get_submodule(path).weight

@@ -36,9 +36,10 @@ def test_damaged_and_newer_profiles_say_what_to_do(profile_file, tmp_path):
         metadata = file.metadata()
     for write, cause in [
         (lambda: path.write_bytes(profile_file.read_bytes()[:-100]), "damaged"),
-        (lambda: save_file(tensors, path, metadata | {"hime_profile": "2"}), "upgrade"),
+        (lambda: save_file(tensors, path, metadata | {"hime_profile": "3"}), "upgrade"),
         (lambda: save_file(tensors, path), "not a HIME profile"),
         (lambda: save_file(tensors | {"hime/add:read": torch.zeros(5)}, path, metadata), "damaged"),
+        (lambda: save_file(tensors | {"grounded:changes": torch.zeros(3, 2, 5)}, path, metadata), "damaged"),
     ]:
         write()
         with pytest.raises(hime.HimeError, match=cause):
@@ -48,7 +49,7 @@ def test_damaged_and_newer_profiles_say_what_to_do(profile_file, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"k": 33}, "holds 32"),
+        ({"method": "random", "k": 33}, "holds 32"),
         ({"k": 0}, "k"),
         ({"layers": range(2, 2)}, "holds no layer"),
         ({"layers": "2:1"}, "holds no layer"),
@@ -76,23 +77,26 @@ def test_an_edit_shrinks_exactly_k_directions_by_its_strength(profile, method, k
         np.testing.assert_allclose(removed, [strength] * k + [0] * (len(removed) - k), atol=1e-5)
 
 
-def test_pairs_without_labels_fit_every_method_but_grounded(vlm, samples):
-    fitted = hime.fit(vlm, [replace(sample, objects=None) for sample in samples])
-    assert fitted.methods == ["hime", "nullu", "random"]
-    assert fitted.edit().setting.method == "hime"
+def test_every_method_is_fitted_without_labels_and_only_grounded_gains_from_them(vlm, samples):
+    labelled, bare = (hime.fit(vlm, [replace(s, objects=o) for s in samples[:2]]) for o in (frozenset({"dog"}), None))
+    assert bare.methods == list(METHODS)
+    assert [m for m in METHODS if bare.edit(m).digest != labelled.edit(m).digest] == ["grounded"]
 
 
-def test_the_shipped_profiles_hold_32_directions_for_every_method_and_layer():
+def test_the_shipped_profiles_are_small_and_take_a_k_of_32_for_every_method_and_layer():
+    assert sum(path.stat().st_size for path in shipped_profiles()) <= 22e6
     shipped = {model.name: hime.Profile.load(path) for path, model in shipped_profiles().items()}
     assert set(shipped) == {f"HuggingFaceTB/SmolVLM-{size}-Instruct" for size in ("256M", "500M")}
     for fitted in shipped.values():
         for method in METHODS:
-            edit = fitted.edit(method, k=32, layers=range(fitted.model.depth), weighting="uniform")
+            edit = fitted.edit(method, k=32, pairs="swap", layers=range(fitted.model.depth), weighting="uniform")
             assert len({site.layer for site in edit.factors}) == fitted.model.depth
 
 
 def test_the_default_is_the_winner_that_hallucinated_least(profile):
     for method, chair_i, wins in [("grounded", 4, True), ("hime", 1, False), ("nullu", 3, True)]:
-        measured = Measurement(photos=9, vocabulary="hime", original={}, edited={"chair_i": chair_i}, verdict="")
+        measured = Measurement(
+            photos=9, vocabulary="hime", original={"chair_i": 5}, edited={"chair_i": chair_i}, verdict=""
+        )
         profile = profile.with_tuned(Tuned(setting=profile.setting(method), beats_original=wins, measured=measured))
     assert profile.edit().setting.method == "nullu"

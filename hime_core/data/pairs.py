@@ -3,11 +3,13 @@
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from functools import partial
 from typing import NamedTuple
 
 from hime_core.data.datasets import Sample
 from hime_core.objects import english
+from hime_core.objects.claims import Claim, find_claims
 from hime_core.objects.vocabulary import Mention, Vocabulary
 
 _CANDIDATES = 5
@@ -69,6 +71,12 @@ class PairBuilder:
         ]
         return self._swapped(sample, " ".join(true))
 
+    def own_without_labels(self, sample: Sample, caption: str, present: Set[str], absent: Sequence[str]) -> Pair | None:
+        """As `own`, for any noun, from what a verifier found."""
+        true = [s for s in english.sentences(caption) if all(claim.object in present for claim in find_claims(s))]
+        text = " ".join(true)
+        return self._swap_one(self._rng(sample), text, find_claims(text), lambda rng: absent)
+
     def _rng(self, sample: Sample) -> random.Random:
         return random.Random(f"{self._seed}/{sample.image_id}")
 
@@ -77,26 +85,32 @@ class PairBuilder:
         return rng.sample(absent, len(absent))
 
     def _swapped(self, sample: Sample, text: str) -> Pair | None:
-        rng = self._rng(sample)
         mentions = [m for m in self._vocabulary.find(text) if m.object in (sample.objects or ())]
+        return self._swap_one(self._rng(sample), text, mentions, partial(self._candidates, sample))
+
+    def _swap_one(
+        self,
+        rng: random.Random,
+        text: str,
+        mentions: Sequence[Mention | Claim],
+        absent: Callable[[random.Random], Sequence[str]],
+    ) -> Pair | None:
         if not mentions:
             return None
         victim = rng.choice(sorted({mention.object for mention in mentions}))
         spans = [mention for mention in mentions if mention.object == victim]
-        twins = [
-            self._replace(text, spans, name) for name in self._candidates(sample, rng) if english.is_countable(name)
-        ]
+        twins = [self._replace(text, spans, name) for name in absent(rng) if english.is_countable(name)]
         if not twins:
             return None
         # A difference in length would swamp the difference in meaning, so the twin closest in tokens wins.
         length = self._count_tokens(text)
         return Pair(text, min(twins, key=lambda twin: abs(self._count_tokens(twin) - length)))
 
-    def _replace(self, text: str, spans: list[Mention], name: str) -> str:
+    def _replace(self, text: str, spans: Sequence[Mention | Claim], name: str) -> str:
         for span in reversed(spans):
             old, before = text[span.start : span.end], text[: span.start]
             indefinite = re.search(r"\b([Aa])n? $", before)
-            listed = old.lower() in self._vocabulary.synonyms[span.object]
+            listed = old.lower() in self._vocabulary.synonyms.get(span.object, [span.object])
             several = not indefinite and (not listed or old.lower() in ("skis", "scissors", "cattle", "persons"))
             new = english.plural(name) if several else name
             if indefinite:

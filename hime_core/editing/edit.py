@@ -1,4 +1,4 @@
-"""An edit as a plain value, and the directions that it is cut from."""
+"""An edit as a plain value, and the directions or gains that it is cut from."""
 
 import hashlib
 from collections.abc import Sequence
@@ -27,6 +27,30 @@ class Subspace(NamedTuple):
         return self.read if self.write is None else self.write
 
 
+class HeadGains(NamedTuple):
+    """Gains for each attention head. A layer's heads are ranked by their effects, so that any k is a slice."""
+
+    changes: "Tensor"  # (layers, maps, heads): the logarithm of each gain at strength 1
+    effects: "Tensor"  # (layers, heads): how far each head's gains move the model's answers
+
+    @property
+    def values(self) -> "Tensor":
+        """Each layer's effects, the largest first."""
+        return self.effects.sort(descending=True).values
+
+    def heads(self, layer: int, k: int) -> list[int]:
+        return self.effects[layer].argsort(descending=True, stable=True)[:k].tolist()
+
+    def gains(self, layer: int, k: int, strength: float) -> "Tensor":
+        """One layer's, as (maps, heads). They are 1 for all but its first k heads."""
+        gains, heads = self.changes.new_ones(self.changes.shape[1:]), self.heads(layer, k)
+        gains[:, heads] = (strength * self.changes[layer][:, heads]).exp()
+        return gains
+
+
+type Fitted = Subspace | HeadGains  # what a profile stores for a method
+
+
 class Site(NamedTuple):
     layer: int
     matrix: str  # any linear map of a decoder layer, such as down_proj or o_proj
@@ -45,31 +69,46 @@ class Factors(NamedTuple):
         return (-weight @ self.write.T, self.read) if self.side == "input" else (-self.write.T, self.read @ weight)
 
 
+class Gains(NamedTuple):
+    """A diagonal `N`: the channels of a map's input or output are cut into equal groups, and each has its gain."""
+
+    gains: "Tensor"  # (groups,), such as one for each attention head
+    side: Side
+
+    def of_channels(self, width: int) -> "Tensor":
+        return self.gains.repeat_interleave(width // len(self.gains))
+
+    def delta(self, weight: "Tensor") -> tuple["Tensor", "Tensor"]:
+        """As for `Factors`, with a row for each channel that changes."""
+        scale = self.of_channels(weight.shape[self.side == "input"])
+        read = scale.new_ones(len(scale)).diag()[scale != 1]
+        return Factors(read, read * (1 - scale), self.side).delta(weight)
+
+
+type Operator = Factors | Gains
+
+
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """A low-rank change to some linear maps of a model's decoder. With no factors it is the original model."""
+    """A change to some linear maps of a model's decoder. With no factors it is the original model."""
 
     label: str  # the setting in words
     setting: Setting = field(repr=False)
     model: ModelIdentity = field(repr=False)
-    factors: dict[Site, Factors] = field(repr=False)
+    factors: dict[Site, Operator] = field(repr=False)
     measured: Measurement | None = field(default=None, repr=False)
     fitted_on: Sequence[CalibrationPhoto] = field(default=(), repr=False)
     marks: MarkCalibration | None = field(default=None, repr=False)  # its profile's, for judging its captions
-
-    @property
-    def rank(self) -> int:
-        return max((len(factors.read) for factors in self.factors.values()), default=0)
 
     @cached_property
     def digest(self) -> str:
         return self.digest_of(self.factors)
 
     @staticmethod
-    def digest_of(factors: dict[Site, Factors]) -> str:
+    def digest_of(factors: dict[Site, Operator]) -> str:
         """Equal for equal matrices. Run folders record it, so it leaves out a side that is the paper's for its map."""
         digest = hashlib.sha256(repr(sorted(factors)).encode())
-        for site, (read, write, side) in sorted(factors.items()):
-            usual = (side == "input") == (site.matrix == "up_proj")
-            digest.update(read.numpy().tobytes() + write.numpy().tobytes() + (b"" if usual else side.encode()))
+        for site, own in sorted(factors.items()):
+            usual = (own.side == "input") == (site.matrix == "up_proj")
+            digest.update(b"".join(t.numpy().tobytes() for t in own[:-1]) + (b"" if usual else own.side.encode()))
         return digest.hexdigest()[:16]

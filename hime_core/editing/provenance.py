@@ -47,16 +47,25 @@ class Measurement(BaseModel):
     """An edit beside the original on the photos that chose it."""
 
     photos: int
+    tokens: int = 64
     vocabulary: str
     original: Table[str, float | None]
     edited: Table[str, float | None]
     verdict: str
+
+    @property
+    def invented_share(self) -> float:
+        """What the edit invents as a multiple of the original, averaged over the measures that were taken."""
+        names = ["denied"] if "denied" in self.edited else ["chair_s", "chair_i", "other_denied"]
+        pairs = [(self.edited[name] or 0, self.original.get(name) or 0) for name in names if name in self.edited]
+        return sum((after + 1e-6) / (before + 1e-6) for after, before in pairs) / len(pairs) if pairs else 1.0
 
 
 class Tuned(BaseModel):
     setting: Setting
     beats_original: bool
     measured: Measurement
+    losses: Items[str] = []  # the guards that it broke, in words
 
 
 class Probe(BaseModel):
@@ -98,3 +107,4 @@ class Provenance(BaseModel):
     seed: int
     tuned: Table[str, Tuned] = {}  # by method
     marks: MarkCalibration | None = None
+    invented: Items[str] = []  # the nouns that the model invented most often in tuning, the commonest first

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from hime_core.common.keys import work_key
 from hime_core.editing.edit import Edit
@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 
 
 class Decoder(Protocol):
-    """A way to choose tokens other than greedy or beam search. As a dataclass, its fields are its parameters."""
+    """A way to choose tokens other than greedy or beam search. As a dataclass, its fields are its parameters.
+
+    The command line fills a field with `repr=False` from the profile's provenance, which must have one of that name.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def generate(
         self, vlm: "VLM", prompts: Sequence[PhotoPrompt], edit: Edit | None, max_new_tokens: int, num_beams: int

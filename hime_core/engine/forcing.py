@@ -62,6 +62,16 @@ def teacher_force(
     return Forced(ids, mask, output.last_hidden_state)
 
 
+def read_reply(vlm: VLM, query: Query, reply: Sequence[int]) -> torch.Tensor:
+    """The final states that predict each token of a reply and the one after it, as (tokens + 1, width).
+
+    The prompt and the reply run in one pass, so gradients reach the photo's tokens. Call this inside `vlm.editing`.
+    """
+    inputs = vlm.encoder.collate([query.followed_by(reply)])
+    output = vlm.model.base_model(**inputs, position_ids=positions(vlm.model, inputs), use_cache=False)
+    return output.last_hidden_state[0, len(query) - 1 :]
+
+
 def branch(cache: Any) -> Any:
     """A cache that can grow while this one stays as it is. A recurrent layer changes its state in place."""
     copied = copy.copy(cache)
@@ -72,6 +82,11 @@ def branch(cache: Any) -> Any:
 def logits(vlm: VLM, hidden: torch.Tensor) -> torch.Tensor:
     """From final states (rows, tokens, width) to the model's logits (rows, tokens, vocabulary), in fp32."""
     return finish_logits(vlm.model, vlm.model.get_output_embeddings()(hidden).float())
+
+
+def log_probabilities(vlm: VLM, states: torch.Tensor) -> torch.Tensor:
+    """From one row's final states (tokens, width) to (tokens, vocabulary)."""
+    return logits(vlm, states[None])[0].log_softmax(-1)
 
 
 def finish_logits(model: Any, raw: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 type Edits = Sequence[Edit | None]  # one for the whole batch, or one for each row; None is the original model
 type OnText = Callable[[list[str]], None] | None
+type Adjust = Callable[[Any, Any], torch.Tensor] | None  # from the ids so far and the next logits to other logits
 
 
 class Engine:
@@ -39,9 +40,10 @@ class Engine:
         num_beams: int,
         on_text: OnText = None,
         drafts: Sequence[Generation] = (),
+        adjust: Adjust = None,
     ) -> list[Generation]:
         with self.vlm.editing(edits):
-            return self.decode(self.vlm.encoder.collate(queries), max_new_tokens, num_beams, on_text)
+            return self.decode(self.vlm.encoder.collate(queries), max_new_tokens, num_beams, on_text, adjust)
 
     def generate_each(
         self, queries: Sequence[Query], edits: Edits, max_new_tokens: int, num_beams: int
@@ -50,7 +52,7 @@ class Engine:
         return (self.generate(queries, [edit], max_new_tokens, num_beams) for edit in edits)
 
     def decode(
-        self, inputs: dict[str, Any], max_new_tokens: int, num_beams: int, on_text: OnText = None
+        self, inputs: dict[str, Any], max_new_tokens: int, num_beams: int, on_text: OnText = None, adjust: Adjust = None
     ) -> list[Generation]:
         """`inputs` is a left-padded batch, with any further arguments of `generate`. The caller holds the model."""
         model, tokenizer, (rows, start) = self.vlm.model, self.vlm.tokenizer, inputs["input_ids"].shape
@@ -65,7 +67,5 @@ class Engine:
             return ids.new_zeros(len(ids), dtype=torch.bool)
 
         options = {"max_new_tokens": max_new_tokens, "num_beams": num_beams, "stopping_criteria": [report]}
-        ids, end = model.generate(**inputs, **options, do_sample=False), model.generation_config.eos_token_id
-        return [
-            Generation.of(row, tokenizer, end if isinstance(end, list) else [end]) for row in ids[:, start:].tolist()
-        ]
+        ids = model.generate(**inputs, **options, logits_processor=[adjust] if adjust else None, do_sample=False)
+        return [Generation.of(row, tokenizer, self.vlm.end_tokens) for row in ids[:, start:].tolist()]

@@ -45,6 +45,12 @@ class Query:
     def __len__(self) -> int:
         return len(self.tokens["input_ids"])
 
+    def followed_by(self, reply: Sequence[int]) -> "Query":
+        """With the first tokens of the reply. They are text, as the prompt's last token is."""
+        tokens = {name: torch.cat([values, values[-1:].expand(len(reply))]) for name, values in self.tokens.items()}
+        tokens["input_ids"][len(self) :] = torch.tensor(reply, dtype=torch.long)
+        return Query(tokens, self.layout, self.features)
+
 
 @dataclass
 class _ImageOutput(ModelOutput):

@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out of it, as plain values."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -45,6 +46,11 @@ class Generation:
     tokens: tuple[int, ...]  # without the end token
     offsets: tuple[tuple[int, int], ...]  # each token's span in `text`; a character goes to the last of its tokens
     stop: Literal["end", "limit"]  # the model wrote its end token, or reached the token limit
+
+    def token_at(self, character: int) -> int:
+        """The place of the first token that helps to spell this character of the text."""
+        place = bisect_right(self.offsets, character, key=lambda span: span[1])
+        return bisect_left(self.offsets, self.offsets[place][0], key=lambda span: span[0])
 
     @classmethod
     def of(cls, ids: Sequence[int], tokenizer: Any, end_tokens: Sequence[int]) -> "Generation":

@@ -19,7 +19,7 @@ from hime_core.common.progress import batches, slices
 from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit
 from hime_core.editing.provenance import ModelIdentity
-from hime_core.engine.generate import Edits, Engine, OnText
+from hime_core.engine.generate import Adjust, Edits, Engine, OnText
 from hime_core.engine.hooks import applied
 from hime_core.engine.inputs import Encoder, Query
 from hime_core.engine.values import Generation, PhotoPrompt, check_decoding
@@ -148,17 +148,19 @@ class VLM:
         num_beams: int = 1,
         on_text: OnText = None,
         drafts: Sequence[Generation] = (),
+        adjust: Adjust = None,
     ) -> list[Generation]:
         """Decode one batch, under one edit or one for each row.
 
         `on_text` sees the texts grow, and may raise. A lone greedy row is faster where it repeats one of `drafts`.
+        `adjust` changes the logits at each step, as one of transformers' logits processors does.
         """
         check_decoding(max_new_tokens, num_beams)
         try:
-            return self.engine.generate(queries, edits, max_new_tokens, num_beams, on_text, drafts)
+            return self.engine.generate(queries, edits, max_new_tokens, num_beams, on_text, drafts, adjust)
         except Exception as error:
             self._fall_back(error)
-        return self.engine.generate(queries, edits, max_new_tokens, num_beams, on_text)
+        return self.engine.generate(queries, edits, max_new_tokens, num_beams, on_text, adjust=adjust)
 
     def answer(
         self, queries: Sequence[Query], edits: Edits, max_new_tokens: int, num_beams: int = 1
@@ -202,6 +204,15 @@ class VLM:
         reply = self._reply_lead + text
         return self._reply_tokenizer(reply, add_special_tokens=False, split_special_tokens=True).input_ids
 
+    def word_ids(self, word: str) -> list[int]:
+        """The tokens of a word in the middle of a sentence."""
+        return self.answer_ids(f"a {word}")[len(self.answer_ids("a")) :]
+
+    @property
+    def end_tokens(self) -> list[int]:
+        end = self.model.generation_config.eos_token_id
+        return end if isinstance(end, list) else [] if end is None else [end]
+
     def save_processor(self, folder: Path) -> None:
         """With the image settings in use as its defaults."""
         processor = copy.deepcopy(self.processor)
@@ -218,6 +229,10 @@ class VLM:
         per_token = 2 * len(self.layers) * kv_width + 4 * config.intermediate_size + 8 * config.hidden_size
         per_row = copies * tokens * per_token * self.model.dtype.itemsize
         return max(1, min(defaults.BATCH_SIZE, int(0.4 * free_bytes(self.device) / per_row)))
+
+    def batches_that_fit(self, queries: Sequence[Query], max_new_tokens: int, num_beams: int) -> list[slice]:
+        rows = self.rows_that_fit(max(map(len, queries), default=0) + max_new_tokens, num_beams)
+        return [slice(part[0], part[-1] + 1) for part in slices(range(len(queries)), rows)]
 
     @cached_property
     def _reply_lead(self) -> str:

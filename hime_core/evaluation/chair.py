@@ -152,6 +152,7 @@ class Chair(KeyedBenchmark):
 
     def annotate(self, arm: ArmScores, answers: Answers, original: Answers) -> None:
         invented: Counter[str] = Counter()
+        found: Counter[str] = Counter()
         lost: Counter[str] = Counter()
         for question, sample in zip(self.questions, self._asked(), strict=True):
             if self._nouns and not self._labelled:
@@ -159,6 +160,7 @@ class Chair(KeyedBenchmark):
             else:
                 before, after = self._caption(sample, original), self._caption(sample, answers)
             invented.update(sorted(after.named("hallucinated")))
+            found.update(sorted(after.named("present")))
             lost.update(sorted(before.named("present") - after.named("present")))
             if bool(before.named("hallucinated")) != bool(after.named("hallucinated")):
                 arm.changed.append(
@@ -169,7 +171,7 @@ class Chair(KeyedBenchmark):
                         edited=after,
                     )
                 )
-        arm.invented, arm.lost = dict(invented.most_common()), dict(lost.most_common())
+        arm.invented, arm.found, arm.lost = (dict(counts.most_common()) for counts in (invented, found, lost))
         if (repetition := arm.scores["repetition"] or 0) > REPETITIVE:
             arm.warnings.append(
                 f"The captions are repetitive: {repetition:.0f}% of their 4-grams repeat an earlier one."

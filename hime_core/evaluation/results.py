@@ -34,6 +34,7 @@ class ArmScores(BaseModel):
     verdict: str | None = None
     warnings: Items[str] = []
     invented: Table[str, int] = {}  # category: photos in which it was named though absent
+    found: Table[str, int] = {}  # category: photos in which it was rightly named
     lost: Table[str, int] = {}  # category: photos in which only the first arm found it
     splits: Table[str, Table[str, float | None]] = {}  # the scores of each split, where `scores` is their mean
     changed: Items[ChangedPhoto] = []

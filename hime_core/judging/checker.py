@@ -98,6 +98,16 @@ class Checker:
     def verify(self, image: ImageLike, claims: Sequence[Claim]) -> list[Finding]:
         return [self._finding(claim, found) for claim, found in zip(claims, self.examine(image, claims), strict=True)]
 
+    def ask(self, image: ImageLike, claims: Sequence[Claim]) -> list[float]:
+        """Each claim's confidence after the first step alone, which is quick and depends only on its noun."""
+        from hime_core.engine.asking import Interview
+
+        if not claims:
+            return []
+        interview, probes = Interview(self._vlm, image, self._persist), self.calibration.probes
+        answers = signals.answers(interview, claims, probes.question if probes else None)
+        return [sigmoid(Evidence(answer).log_odds(self.calibration)) for answer in answers]
+
     def examine(self, image: ImageLike, claims: Sequence[Claim]) -> list[Evidence]:
         from hime_core.engine.asking import Interview
 

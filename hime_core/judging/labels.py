@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hime_core.common.errors import HimeError
+from hime_core.data.datasets import Sample
 from hime_core.data.images import ImageLike
 from hime_core.judging.verdicts import Finding, Verifier
 from hime_core.objects.claims import Claim
@@ -21,9 +22,11 @@ class Labels:
     source: str = "the labels"
 
     @classmethod
-    def of_coco(cls, present: frozenset[str], unsure: frozenset[str], fallback: Verifier) -> "Labels":
-        """COCO's labels are complete for its categories, so those that they do not list are absent."""
-        return cls(present, frozenset(coco_vocabulary().categories) - present - unsure, fallback)
+    def of_sample(cls, sample: Sample | None, fallback: Verifier) -> Verifier:
+        """A dataset's labels are complete for COCO's categories, so those that they do not list are absent."""
+        if sample is None or sample.objects is None:
+            return fallback
+        return cls(sample.objects, frozenset(coco_vocabulary().categories) - sample.objects - sample.unsure, fallback)
 
     def verify(self, image: ImageLike, claims: Sequence[Claim]) -> list[Finding]:
         findings = {name: Finding("present", 1.0, f"It is there, by {self.source}.") for name in self.present}

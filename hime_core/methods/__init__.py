@@ -6,6 +6,8 @@ from hime_core.common.errors import HimeError
 from hime_core.editing.settings import Setting
 from hime_core.engine.arms import Decoder
 from hime_core.methods.base import Method
+from hime_core.methods.blocklist import Blocklist
+from hime_core.methods.checked import Checked
 from hime_core.methods.grounded import Grounded
 from hime_core.methods.hime import Hime
 from hime_core.methods.nullu import Nullu
@@ -14,7 +16,7 @@ from hime_core.methods.random import Random
 # A new method is one more entry here. The first is the one that is tuned by default.
 METHODS: dict[str, Method] = {method.name: method for method in (Grounded(), Hime(), Nullu(), Random())}
 # A new decoder is one entry here: its name in `--edit`, and its dataclass.
-DECODERS: dict[str, type[Decoder]] = {}
+DECODERS: dict[str, type[Decoder]] = {"blocklist": Blocklist, "checked": Checked}
 PAPER = Hime.name
 
 

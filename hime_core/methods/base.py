@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from hime_core.analysis.his import Array, complement
 from hime_core.common.errors import HimeError
-from hime_core.editing.edit import Factors, Side, Site, Subspace
+from hime_core.editing.edit import Factors, Fitted, Operator, Side, Site, Subspace
 from hime_core.editing.provenance import ModelIdentity, Provenance
 from hime_core.editing.settings import PairStyle, Setting, Sink, Target, from_layer
 
@@ -29,17 +29,20 @@ class Method(ABC):
     targets: ClassVar[tuple[Target, ...]] = ("both", "down")  # those that it allows; the first is the usual one
     sinks: ClassVar[tuple[Sink, ...]] = ("keep",)
     uses_pairs: ClassVar[bool] = False  # whether it has other directions for each pair style
-    is_slow: ClassVar[bool] = False  # if so it needs labels, and is not fitted for the tuning of another method
-    caption_tokens: ClassVar[int] = 0  # the length of the model's own captions that it learns from
-    screened_only: ClassVar[tuple[str, ...]] = ()  # choices on which the screening has the last word
+    is_slow: ClassVar[bool] = False  # if so it is not fitted for the tuning of another method
+    is_screened: ClassVar[bool] = True  # if not, tuning tries its settings in order, and keeps the first that passes
 
     @abstractmethod
     def default(self, model: ModelIdentity) -> Setting:
         """The published setting, or the one that tuning starts from."""
 
     @abstractmethod
-    def fit(self, calibration: "Calibration") -> dict[str, Subspace]:
-        """The directions to store in a profile, each under its `subspace_name`."""
+    def fit(self, calibration: "Calibration") -> Mapping[str, Fitted]:
+        """The directions or gains to store in a profile, each under its `subspace_name`."""
+
+    def as_stored(self, fitted: Fitted | None) -> "Method":
+        """The method that makes edits from what a profile has under this one's name."""
+        return self
 
     def check(self, vlm: "VLM") -> None:  # noqa: B027 (optional)
         """Raise HimeError, before any slow work, if this method cannot be fitted here."""
@@ -54,7 +57,7 @@ class Method(ABC):
     def stored_names(self, styles: Sequence[PairStyle]) -> set[str]:
         return {self.subspace_name(style, sink) for style in styles for sink in self.sinks}
 
-    def subspace(self, setting: Setting, stored: Mapping[str, Subspace], provenance: Provenance) -> Subspace:
+    def subspace(self, setting: Setting, stored: Mapping[str, Fitted], provenance: Provenance) -> Fitted:
         return stored[self.subspace_name(setting.pairs, setting.sink)]
 
     def maps(self, setting: Setting) -> dict[str, Side]:
@@ -65,13 +68,14 @@ class Method(ABC):
         """One factor for the strengths of all layers."""
         return 1.0
 
-    def factors(self, setting: Setting, subspace: Subspace, his: Array) -> dict[Site, Factors]:
+    def factors(self, setting: Setting, fitted: Fitted, his: Array) -> dict[Site, Operator]:
         """Cut an edit's matrices from the first k directions of each layer that has any strength."""
-        strengths, factors = layer_strengths(setting, his), dict[Site, Factors]()
-        strengths *= self.scale(setting, subspace, strengths) if strengths.any() else 0
+        assert isinstance(fitted, Subspace)
+        strengths, factors = layer_strengths(setting, his), dict[Site, Operator]()
+        strengths *= self.scale(setting, fitted, strengths) if strengths.any() else 0
         for layer in strengths.nonzero()[0].tolist():
-            read = subspace.read[layer, : setting.k].clone()
-            if not (write := float(strengths[layer]) * subspace.written[layer, : setting.k]).isfinite().all():
+            read = fitted.read[layer, : setting.k].clone()
+            if not (write := float(strengths[layer]) * fitted.written[layer, : setting.k]).isfinite().all():
                 raise HimeError(f"The profile gives an edit that is not finite in layer {layer}; fit it again.")
             factors |= {Site(layer, matrix): Factors(read, write, side) for matrix, side in self.maps(setting).items()}
         return factors
@@ -79,10 +83,6 @@ class Method(ABC):
     def search_axes(self, styles: Sequence[PairStyle], depth: int) -> list[Axis]:
         """What tuning varies, one axis after another."""
         return [vary("k", 1, 2, 10, 32), vary_layers(depth, 10, 20, 26), vary("strength", 0.25, 0.5)]
-
-    def screening_bonus(self, setting: Setting) -> float:
-        """What to take off a setting's screening loss, so that it wins a near-tie."""
-        return 0.0
 
     @property
     def title(self) -> str:

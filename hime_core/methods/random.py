@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hime_core.editing.edit import Subspace
+from hime_core.editing.edit import Fitted, Subspace
 from hime_core.editing.provenance import ModelIdentity, Provenance
 from hime_core.editing.settings import PairStyle, Setting
 from hime_core.methods.base import Method
@@ -22,7 +22,7 @@ class Random(Method):
     def stored_names(self, styles: Sequence[PairStyle]) -> set[str]:
         return set()
 
-    def subspace(self, setting: Setting, stored: Mapping[str, Subspace], provenance: Provenance) -> Subspace:
+    def subspace(self, setting: Setting, stored: Mapping[str, Fitted], provenance: Provenance) -> Subspace:
         from hime_core.analysis.svd import random_directions
 
         return random_directions(provenance.model.depth, provenance.model.width, provenance.seed % 2**32)

@@ -20,7 +20,7 @@ _UNSEEN -= WORDS["always_plural"]
 def _singulars() -> dict[str, str]:
     """From each form of each visible noun to its singular."""
     nouns = NOUNS.read_text(encoding="utf-8").splitlines()
-    listed = {noun for noun in nouns if not noun.startswith("#")} | WORDS["visible"]
+    listed = {noun for noun in nouns if not noun.startswith("#")} - WORDS["not_compounds"] | WORDS["visible"]
     forms = {noun: noun for noun in listed} | {plural(noun): noun for noun in sorted(listed)}
     forms |= {noun: noun for noun in WORDS["always_plural"]}
     return {form: noun for form, noun in forms.items() if not is_unseen(form)}

@@ -1,73 +1,19 @@
 """From a model and some photos to a tuned profile, in steps that are each done only once."""
 
-import json
-import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
-from hime_core.common import distributed
-from hime_core.common.files import PathLike, write_text
-from hime_core.common.journal import Journal
-from hime_core.common.keys import work_key
-from hime_core.common.progress import batches
-from hime_core.common.text import encodable
+from hime_core.common.files import PathLike
 from hime_core.data.datasets import Sample
 from hime_core.data.photo_checks import check_photos
 from hime_core.engine.vlm import VLM
 from hime_core.judging.detector import Detector
 from hime_core.methods import METHODS, find_method
-from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.objects.vocabulary import Vocabulary
 from hime_core.profile import Profile
 from hime_core.workflows.fit import check_fit, fit
 from hime_core.workflows.tune import split, tune
 
-_LABELS_A_SAVE = 4
-
-
-def with_labels(samples: Sequence[Sample], detector: Callable[[], Detector], work: Path | None = None) -> list[Sample]:
-    """Give each photo without labels the detector's, with what it is unsure of set apart; kept in `work` if given."""
-    if all(sample.objects is not None for sample in samples):
-        return list(samples)
-    finder = detector()
-    journal = Journal(work / f"labels-{work_key(detector=finder)}.jsonl") if work else None
-    known = {line["photo"]: line for line in journal.read()} if journal else {}
-    marks = check_photos(sample.image for sample in samples).readable
-    photos = [marks[s.image].digest if s.objects is None and s.image in marks else None for s in samples]
-    todo = {photo: sample.image for photo, sample in zip(photos, samples, strict=True) if photo and photo not in known}
-    for batch in batches(list(todo), _LABELS_A_SAVE * distributed.world_size(), "Labelling"):
-        found = distributed.gather([(photo, finder.detect(todo[photo])) for photo in distributed.shard(batch)])
-        lines = [
-            {"photo": photo, **{v: sorted(seen.objects(v)) for v in ("present", "unsure")}} for photo, seen in found
-        ]
-        known |= dict(zip(batch, lines, strict=True))
-        if journal:
-            journal.append(lines)
-    return [
-        replace(sample, objects=frozenset(known[photo]["present"]), unsure=frozenset(known[photo]["unsure"]))
-        if photo
-        else replace(sample, objects=sample.objects or frozenset())  # an unreadable photo is left out later
-        for photo, sample in zip(photos, samples, strict=True)
-    ]
-
-
-def write_dataset(samples: Sequence[Sample], path: Path) -> None:
-    """Save labelled samples as our JSON Lines, with photos relative to the file."""
-    lines = [
-        {
-            "image": Path(os.path.relpath(sample.image, path.parent)).as_posix(),
-            "image_id": sample.image_id,
-            "objects": sorted(sample.objects or ()),
-            "unsure": sorted(sample.unsure),
-            "captions": sample.captions,
-            "truthful": sample.truthful,
-            "hallucinated": sample.hallucinated,
-        }
-        for sample in samples
-    ]
-    # A byte of a file name that is not UTF-8 becomes a JSON escape, which reads back as that byte.
-    write_text(path, encodable("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)))
+_PAIRS_FOR_HIS = 160  # where the method to tune needs nothing else of them
 
 
 def calibrate(
@@ -77,34 +23,33 @@ def calibrate(
     method: str | None = None,
     *,
     profile: Profile | None = None,
-    detector: Callable[[], Detector] = Detector,
+    detector: Callable[[], Detector] | None = Detector,
     vocabulary: Vocabulary | None = None,
     screen_photos: int = 64,
     finalists: int = 3,
 ) -> Profile:
-    """Label the photos that need it, fit on most of them and tune on the rest. Returns the tuned profile.
+    """Fit on most of the photos, which need no labels, and tune on the rest. Returns the tuned profile.
 
-    Given a `profile`, fit nothing and tune that on all the photos. `detector` is called to make one only if a photo
-    has no labels. The other arguments are those of `tune`. A slow method is fitted only if it is the one to tune.
+    Given a `profile`, fit nothing and tune that on all the photos. The other arguments are those of `tune`. A slow
+    method is fitted only if it is the one to tune.
     """
-    work, vocabulary = Path(work), vocabulary or coco_vocabulary()
     tuned = find_method(method or next(iter(METHODS)))
-    methods = {name: each.constants() for name, each in METHODS.items() if each is tuned or not each.is_slow}
+    methods = [name for name, each in METHODS.items() if each is tuned or not each.is_slow]
     if profile is None:
-        check_fit(vlm, samples, (), list(methods))
-    else:
-        profile.model.require_same(vlm.identity)
-    checked = check_photos(sample.image for sample in samples)
-    fitting, tuning = ([], checked.keep(samples)) if profile else split(checked.keep(samples))
-    labelled = with_labels([*fitting, *tuning], detector, work)
-    fitting, tuning = labelled[: len(fitting)], labelled[len(fitting) :]
-    if profile is None:
-        key = work_key(model=vlm, photos=fitting, words=vocabulary, methods=methods)
-        fitted = work / f"fitted-{key}.safetensors"
-        if not distributed.on_main(fitted.exists):
-            distributed.on_main(partial(fit(vlm, fitting, methods=list(methods), vocabulary=vocabulary).save, fitted))
-        profile = distributed.on_main(partial(Profile.load, fitted))
+        check_fit(vlm, samples, (), methods)
+        checked = check_photos(sample.image for sample in samples)
+        fitting, samples = split(checked.keep(samples))
+        pairs = _PAIRS_FOR_HIS if tuned.is_slow else None
+        profile = fit(vlm, fitting, max_pairs=pairs, methods=methods, vocabulary=vocabulary, work=work)
         profile = profile.recording(unreadable=checked.problems)
     return tune(
-        vlm, profile, tuning, work, method, vocabulary=vocabulary, screen_photos=screen_photos, finalists=finalists
+        vlm,
+        profile,
+        samples,
+        work,
+        method,
+        detector=detector,
+        vocabulary=vocabulary,
+        screen_photos=screen_photos,
+        finalists=finalists,
     )

@@ -1,48 +1,53 @@
 """Calibrating a model's marks: how likely an object is to be there, given the model's answer when it is asked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from hime_core.common import distributed
+from hime_core.common.errors import HimeError, log
 from hime_core.common.journal import Journal
 from hime_core.common.keys import work_key
 from hime_core.common.progress import batches
 from hime_core.data.datasets import Sample
 from hime_core.editing.provenance import MarkCalibration
-from hime_core.engine.arms import ORIGINAL
 from hime_core.engine.asking import Interview
 from hime_core.engine.vlm import VLM
-from hime_core.evaluation.chair import Chair
-from hime_core.evaluation.runner import evaluate, read_answers
 from hime_core.judging import signals
+from hime_core.judging.detector import Detector
 from hime_core.judging.logistic import fit_logistic
 from hime_core.judging.verdicts import deciding_claims
 from hime_core.objects.vocabulary import Vocabulary
-from hime_core.profile import Profile
+from hime_core.workflows.labelling import with_labels
 
 FEWEST_OF_A_KIND = 10  # true objects, and invented ones
 _PHOTOS = 100
-_TOKENS = 256  # most inventions come late in a caption
 _PHOTOS_A_SAVE = 8
 
 
 def calibrate_marks(
-    vlm: VLM, profile: Profile, samples: Sequence[Sample], work: Path, vocabulary: Vocabulary
+    vlm: VLM,
+    samples: Sequence[Sample],
+    captions: Mapping[str, str],
+    work: Path,
+    vocabulary: Vocabulary,
+    detector: Callable[[], Detector] | None,
 ) -> MarkCalibration | None:
-    """Ask about the labelled objects of the model's own long captions, keeping finished steps in `work`.
+    """Ask about the labelled objects of the model's own captions, keeping finished steps in `work`.
 
-    Returns None if too few of them are invented or true, or if the answers do not tell the two apart.
+    Returns None without labels or a detector to make them, if too few objects are invented or true, or if the answers
+    do not tell the two apart.
     """
-    samples = samples[:_PHOTOS]
-    chair = Chair(samples, "tuning photos", vocabulary=vocabulary, prompt=profile.provenance.prompt, any_noun=False)
-    run = work / f"marks-{work_key(model=vlm, profile=profile, questions=chair.questions)}"
-    evaluate(vlm, profile, chair, run, [], max_new_tokens=_TOKENS)
-    captions, journal = read_answers(run)[ORIGINAL.name], Journal(run / "asked.jsonl")
+    try:
+        samples = with_labels(samples[:_PHOTOS], detector, work) if detector else samples[:_PHOTOS]
+    except HimeError as error:  # the edit needs no detector
+        log.warning("Photos without labels cannot calibrate the marks: %s", error)
+    samples = [sample for sample in samples[:_PHOTOS] if sample.objects is not None]
+    journal = Journal(work / f"asked-{work_key(model=vlm)}.jsonl")
     claims = {s.image_id: deciding_claims([captions[s.image_id]], vocabulary) for s in samples}
     claims = {key: [claim for claim in own if claim.object in vocabulary.categories] for key, own in claims.items()}
-    keys = {key: work_key(photo=key, prompts=[signals.prompt(c) for c in own]) for key, own in claims.items()}
+    keys = {s.image_id: work_key(photo=s.image, prompts=list(map(signals.prompt, claims[s.image_id]))) for s in samples}
 
     def ask(sample: Sample) -> dict:
         interview = Interview(vlm, sample.image, persist=not sample.private)

@@ -1,23 +1,30 @@
 """The one slow step: from calibration photos to a profile."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, get_args
 
 from hime_core.analysis import his
 from hime_core.analysis.calibration import Calibration
 from hime_core.analysis.capture import require_short
-from hime_core.common import defaults
+from hime_core.common import defaults, distributed
 from hime_core.common.errors import HimeError
+from hime_core.common.files import PathLike
+from hime_core.common.keys import work_key
 from hime_core.data.datasets import Sample, require_labels
 from hime_core.data.photo_checks import check_photos
 from hime_core.editing.provenance import CalibrationPhoto, Provenance
 from hime_core.editing.settings import PairStyle
 from hime_core.engine.vlm import VLM
 from hime_core.methods import METHODS, find_method
+from hime_core.methods.base import Method
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.profile import Profile
 
-_CHOICES = {
+NEED_LABELS = frozenset({"swap", "add"})  # of the pair styles
+_CHOICES: dict[str, Any] = {
     "attention": "softmax weights in fp32, averaged over heads",
     "histogram": f"{his.BINS} equal bins on [0, 1] over all J x J entries, padding left out, pooled over pairs",
     "smoothing": f"{his.SMOOTHING:g} added to every bin before normalising",
@@ -39,52 +46,80 @@ def fit(
     methods: Sequence[str] | None = None,
     vocabulary: Vocabulary | None = None,
     seed: int = 0,
+    work: PathLike | None = None,
 ) -> Profile:
-    """Measure each layer's HIS and fit the methods' directions. Returns a profile that is not yet tuned.
+    """Measure each layer's HIS and fit the methods. Returns a profile that is not yet tuned.
 
     Args:
         vlm: The model.
-        samples: Photos with labels or caption pairs. Any that cannot be read are left out.
+        samples: Photos, which need no labels. Any that cannot be read are left out.
         prompt: What the model is asked about each photo.
-        pairs: The pair styles. By default `given` if the dataset has pairs, and otherwise `swap`.
+        pairs: The pair styles. By default `given` if the dataset has pairs, `swap` if it has labels, and else `own`.
         max_pairs: The most pairs of each style to use.
-        methods: The names of those to fit. By default all, but the slow ones only if every photo has labels.
-        vocabulary: The object words that count. By default ours.
+        methods: The names of those to fit. By default all.
+        vocabulary: The categories that the labels speak of. By default COCO's.
         seed: For building pairs, and for everything that is sampled.
+        work: A folder in which the fit is saved as it goes, so that the same call resumes.
     """
-    labelled = all(sample.objects is not None for sample in samples)
-    methods = methods or [name for name, method in METHODS.items() if labelled or not method.is_slow]
+    methods = methods or list(METHODS)
     styles, chosen = check_fit(vlm, samples, pairs, methods), [find_method(name) for name in methods]
-    if set(styles) != {"given"} or any(method.is_slow for method in chosen):
-        require_labels(samples, "this fit")
     if max_pairs is not None and max_pairs < 1:
         raise HimeError("The number of pairs must be at least 1.")
-    checked = check_photos(sample.image for sample in samples)
-    samples, tokens = checked.keep(samples), max(defaults.NEW_TOKENS, *(method.caption_tokens for method in chosen))
-    calibration = Calibration(vlm, samples, prompt, vocabulary or coco_vocabulary(), seed, tokens)
-    provenance = Provenance(
-        model=vlm.identity,
-        precision=vlm.precision,
-        prompt=prompt,
-        photos=[CalibrationPhoto(image_id=s.image_id, **checked.readable[s.image]._asdict()) for s in samples],
-        unreadable=checked.problems,
-        pairs={style: calibration.measure_pairs(style, max_pairs) for style in styles},
-        choices={**_CHOICES, "vocabulary": calibration.vocabulary.name} | {m.name: m.constants() for m in chosen},
-        seed=seed,
+    checked, quick = check_photos(sample.image for sample in samples), [m for m in chosen if not m.is_slow]
+    words = vocabulary or coco_vocabulary()
+    calibration = Calibration(vlm, checked.keep(samples), prompt, words, seed, Path(work) if work else None)
+    choices = _CHOICES | {method.name: method.constants() for method in quick}
+
+    def from_pairs() -> Profile:
+        provenance = Provenance(
+            model=vlm.identity,
+            precision=vlm.precision,
+            prompt=prompt,
+            photos=[
+                CalibrationPhoto(image_id=s.image_id, **checked.readable[s.image]._asdict())
+                for s in calibration.samples
+            ],
+            pairs={style: calibration.measure_pairs(style, max_pairs) for style in styles},
+            choices=choices,
+            seed=seed,
+        )
+        stored = {name: fitted for method in quick for name, fitted in method.fit(calibration).items()}
+        return Profile(provenance, calibration.scores, stored)
+
+    if calibration.work:
+        key = work_key(calibration=calibration, styles=styles, max_pairs=max_pairs, choices=choices)
+        path = calibration.work / f"pairs-{key}.safetensors"
+        if not distributed.on_main(path.exists):
+            distributed.on_main(partial(from_pairs().save, path))
+        profile = distributed.on_main(partial(Profile.load, path))
+    else:
+        profile = from_pairs()
+    for method in (method for method in chosen if method.is_slow):
+        profile = with_method(profile, method, calibration)
+    return profile.recording(unreadable=checked.problems)
+
+
+def with_method(profile: Profile, method: Method, calibration: Calibration) -> Profile:
+    """Fit a method that needs no more of the pairs than their HIS, in place of any earlier fit and tuning of it."""
+    stored, known = method.fit(replace(calibration, scores=profile.scores)), profile.provenance
+    return replace(profile, subspaces={**profile.subspaces, **stored}).recording(
+        choices=known.choices | {method.name: method.constants()},
+        tuned={name: tuned for name, tuned in known.tuned.items() if name != method.name},
     )
-    subspaces = {name: subspace for method in chosen for name, subspace in method.fit(calibration).items()}
-    return Profile(provenance, calibration.scores, subspaces)
 
 
 def check_fit(vlm: VLM, samples: Sequence[Sample], pairs: Sequence[Any], methods: Sequence[str]) -> list[PairStyle]:
     """Raise, before any slow work, for what would stop a fit. Returns the pair styles that it will use."""
     if not samples:
         raise HimeError("There are no photos to fit on.")
-    styles = list(dict.fromkeys(pairs)) or ["given" if any(sample.truthful for sample in samples) else "swap"]
+    built = "swap" if all(sample.objects is not None for sample in samples) else "own"
+    styles = list(dict.fromkeys(pairs)) or ["given" if any(sample.truthful for sample in samples) else built]
     if unknown := [style for style in styles if style not in get_args(PairStyle)]:
         raise HimeError(f"The pair style must be one of {', '.join(get_args(PairStyle))}, not {unknown[0]!r}.")
+    if NEED_LABELS & set(styles):
+        require_labels(samples, "these pairs")
     for sample in samples:
-        texts = [" ".join(sample.captions)] if "swap" in styles or "add" in styles else []
+        texts = [" ".join(sample.captions)] if NEED_LABELS & set(styles) else []
         for text in [*texts, sample.truthful, sample.hallucinated] if "given" in styles else texts:
             if text is None:
                 raise HimeError(f"{sample.where}: no pair is given; add one, or build all pairs with --pairs swap.")

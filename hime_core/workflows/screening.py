@@ -1,4 +1,4 @@
-"""A cheap, smooth stand-in for CHAIR: one forward pass over the original's captions, under an edit."""
+"""A cheap, smooth stand-in for counting objects: one forward pass over the original's captions, under an edit."""
 
 import math
 from collections.abc import Sequence
@@ -7,25 +7,22 @@ from typing import NamedTuple
 
 import torch
 
-from hime_core.analysis.object_mass import CONSTANTS, ObjectTokens
-from hime_core.common import distributed
+from hime_core.analysis.calibration import Calibration
+from hime_core.analysis.soft_counts import CONSTANTS, Judged, SoftCounts
+from hime_core.common import defaults, distributed
 from hime_core.common.journal import Journal
 from hime_core.common.keys import work_key
-from hime_core.common.progress import batches
-from hime_core.data.datasets import Sample
+from hime_core.common.progress import Bar
 from hime_core.editing.edit import Edit
-from hime_core.engine.forcing import logits, teacher_force
-from hime_core.engine.inputs import prompts_for
-from hime_core.engine.vlm import VLM
+from hime_core.engine.forcing import log_probabilities, read_reply
+from hime_core.engine.values import Generation
 from hime_core.evaluation.chair import VAGUE_TOLERANCE
-from hime_core.objects.vocabulary import Vocabulary
 
 KL_LIMIT = 0.2  # nats a token; edits far beyond it begin to repeat themselves
-_ROWS = 8
 
 
 class Shift(NamedTuple):
-    """An edit's probability mass as a multiple of the original's, and its KL divergence from the original."""
+    """An edit's soft counts as multiples of the original's, and its KL divergence from the original."""
 
     absent: float
     present: float
@@ -41,24 +38,15 @@ class Shift(NamedTuple):
 
 
 class Screen:
-    def __init__(
-        self,
-        vlm: VLM,
-        samples: Sequence[Sample],
-        captions: Sequence[str],
-        prompt: str,
-        vocabulary: Vocabulary,
-        journal: Path,
-    ) -> None:
-        """Results are kept in `journal`, so that a resumed search repeats none."""
-        self._vlm, self._tokens, self._journal = vlm, ObjectTokens(vlm, vocabulary, captions), Journal(journal)
-        spoken = [(sample, caption) for sample, caption in zip(samples, captions, strict=True) if caption]
-        self._rows, self._prompt = spoken, prompt
-        self._key = work_key(
-            model=vlm, photos=samples, captions=captions, prompt=prompt, words=vocabulary, counts=CONSTANTS
-        )
+    def __init__(self, calibration: Calibration, texts: Sequence[str], journal: Path) -> None:
+        """`texts` are the original's captions. Results are kept in `journal`, so that a resumed search repeats none."""
+        vlm, self._calibration, self._journal = calibration.vlm, calibration, Journal(journal)
+        captions = [Generation.of(vlm.answer_ids(text)[: defaults.NEW_TOKENS], vlm.tokenizer, ()) for text in texts]
+        self._counts = SoftCounts(vlm, calibration.checker, captions, calibration.vocabulary.categories)
+        self._rows = distributed.shard(list(zip(calibration.samples, captions, strict=True)))
+        self._key = work_key(calibration=calibration, captions=captions, counts=CONSTANTS)
         self._known = {line["key"]: Shift(**line["shift"]) for line in self._journal.read()}
-        self._original: list[torch.Tensor] = []  # final hidden states by batch; logits would not fit
+        self._original: list[tuple[Judged, torch.Tensor]] = []  # with the final states, since logits would not fit
 
     def __call__(self, edit: Edit) -> Shift:
         key = work_key(screen=self._key, edit=edit)
@@ -69,21 +57,25 @@ class Screen:
 
     @torch.no_grad()
     def _measure(self, edit: Edit) -> Shift:
-        vlm = self._vlm
-        masses, divergence = torch.full((2, 3), 1e-9), torch.zeros(2)  # the second holds the KL and its positions
-        for index, batch in enumerate(batches(distributed.shard(self._rows), _ROWS, f"Screening {edit.label}")):
-            samples, captions = zip(*batch, strict=True)
-            queries = vlm.encode_all(prompts_for(samples, self._prompt))
+        vlm, soft = self._calibration.vlm, self._counts
+        counts = soft.false_listed, soft.false_other, soft.true_listed, soft.true_other, soft.vague
+        totals, divergence = (
+            torch.full((2, len(counts)), 1e-9),
+            torch.zeros(2),
+        )  # the second holds the KL and its positions
+        for index, (sample, caption) in enumerate(Bar(self._rows, desc=f"Screening {edit.label}")):
+            query = self._calibration.queries([sample])[0]
             if index == len(self._original):
                 with vlm.editing():
-                    self._original.append(teacher_force(vlm, queries, captions).hidden)
+                    states = read_reply(vlm, query, caption.tokens)
+                    log_probs = log_probabilities(vlm, states)
+                self._original.append((soft.judge(sample, caption, log_probs, {}), states))
+            judged, states = self._original[index]
             with vlm.editing([edit]):
-                ids, mask, edited = teacher_force(vlm, queries, captions)
-                before, after = (logits(vlm, hidden).log_softmax(-1) for hidden in (self._original[index], edited))
-            probs = before.exp()
-            masses += torch.tensor([self._tokens.mass(p, ids, mask, samples) for p in (probs, after.exp())])
-            divergence += torch.tensor([(probs * (before - after)).sum(-1)[mask].sum(), mask.sum()])
-        distributed.all_reduce(masses)
+                before, after = (log_probabilities(vlm, s) for s in (states, read_reply(vlm, query, caption.tokens)))
+            totals += torch.tensor([[count(judged, side) for count in counts] for side in (before, after)])
+            divergence += torch.tensor([(before.exp() * (before - after)).sum(), len(before)])
+        distributed.all_reduce(totals)
         distributed.all_reduce(divergence)
-        absent, present, vague = (masses[1] / masses[0]).tolist()
+        absent, present, vague = (float(part[1].sum() / part[0].sum()) for part in totals.split(2, dim=1))
         return Shift(absent, present, vague, float(divergence[0] / divergence[1].clamp(min=1)))

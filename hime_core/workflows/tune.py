@@ -1,34 +1,29 @@
-"""Choosing a method's setting: screen many cheaply, then caption with the best few and keep only what does no harm."""
+"""Choosing a method's setting: find a few candidates, caption with them, and keep only one that loses nothing."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from hime_core.analysis.calibration import Calibration
 from hime_core.common.errors import HimeError
 from hime_core.common.files import PathLike
-from hime_core.common.keys import file_digest, work_key
+from hime_core.common.keys import file_digest
 from hime_core.data.datasets import Sample
 from hime_core.data.photo_checks import check_photos
-from hime_core.editing.provenance import Measurement, Tuned
+from hime_core.editing.edit import Edit
+from hime_core.editing.provenance import Tuned
 from hime_core.editing.settings import Setting
-from hime_core.engine.arms import ORIGINAL
 from hime_core.engine.vlm import VLM
-from hime_core.evaluation.benchmark import Benchmark
-from hime_core.evaluation.chair import LENGTH_TOLERANCE, REPETITION_TOLERANCE, VAGUE_TOLERANCE, Chair
-from hime_core.evaluation.intervals import TOO_FEW
-from hime_core.evaluation.pope import Pope
-from hime_core.evaluation.results import ArmScores
-from hime_core.evaluation.runner import evaluate, read_answers
 from hime_core.judging.checker import shipped_calibration
-from hime_core.methods import find_method
+from hime_core.judging.detector import Detector
 from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.profile import Profile
 from hime_core.workflows.calibrate_marks import calibrate_marks
 from hime_core.workflows.screening import Screen
+from hime_core.workflows.trials import Trials
 
 TUNING_SHARE = 0.3
 MIN_PHOTOS = 8
-ACCURACY_TOLERANCE = 1.0  # points of POPE accuracy
 
 
 def split(samples: Sequence[Sample], seed: int = 0) -> tuple[list[Sample], list[Sample]]:
@@ -53,6 +48,7 @@ def tune(
     work: PathLike,
     method: str | None = None,
     *,
+    detector: Callable[[], Detector] | None = Detector,
     vocabulary: Vocabulary | None = None,
     screen_photos: int = 64,
     finalists: int = 3,
@@ -62,83 +58,59 @@ def tune(
     Args:
         vlm: The model that the profile was fitted for.
         profile: It is not changed.
-        samples: Labelled photos that the profile was not fitted on.
+        samples: Photos that the profile was not fitted on. Unless all have labels, the unedited model judges.
         work: A folder in which finished steps are kept, so that the same call resumes.
         method: By default the profile's first.
-        vocabulary: The object words that count. By default ours.
-        screen_photos: How many photos every candidate setting is screened on.
-        finalists: How many of the candidates then caption all the photos.
+        detector: Called to make one only where it can calibrate the marks: for a model that has no shipped
+            calibration, and photos that have no labels. With None, such marks stay uncalibrated.
+        vocabulary: The object words that count against labels. By default ours.
+        screen_photos: How many photos every candidate setting is screened on, and a finalist is asked questions about.
+        finalists: How many of the candidates at most then caption all the photos.
     """
     if screen_photos < 1 or finalists < 1:
         raise HimeError("Tuning needs at least one photo to screen on and one finalist.")
-    work, prompt, vocabulary = Path(work), profile.provenance.prompt, vocabulary or coco_vocabulary()
-    samples = check_photos(sample.image for sample in samples).keep(samples)
+    profile.model.require_same(vlm.identity)
+    work, vocabulary = Path(work), vocabulary or coco_vocabulary()
     start = profile.setting(method or profile.methods[0], paper=True)
-    chair = Chair(samples, "tuning photos", vocabulary=vocabulary, prompt=prompt, any_noun=False)
-    few = samples[:screen_photos]
-
-    def run_folder(benchmark: Benchmark) -> Path:
-        return work / f"{benchmark.name}-{work_key(model=vlm, profile=profile, questions=benchmark.questions)}"
-
-    evaluate(vlm, profile, chair, captioned := run_folder(chair), [])
-    captions = read_answers(captioned)[ORIGINAL.name]
-    journal = captioned / "screening.jsonl"
-    screen = Screen(vlm, few, [captions[s.image_id] for s in few], prompt, vocabulary, journal)
-    edits = [profile.edit(**dict(setting)) for setting in _search(profile, start, screen)[:finalists]]
-
-    original, *arms = evaluate(vlm, profile, chair, captioned, edits).arms
-    by_label = {edit.label: edit for edit in edits}
-    ranked = sorted((arm for arm in arms if arm.name in by_label), key=_hallucination)
-
-    def answers_as_well(arm: ArmScores) -> bool:
-        pope = Pope.from_samples(few)
-        results = evaluate(vlm, profile, pope, run_folder(pope), [by_label[arm.name]])
-        return next(a for a in results.arms if a.name == arm.name).differences["accuracy"].change >= -ACCURACY_TOLERANCE
-
-    harmless = [arm for arm in ranked if keeps_quality(original, arm)]
-    winner = next((a for a in harmless if _hallucination(a) < _hallucination(original) and answers_as_well(a)), None)
-    best = winner or (harmless or ranked)[0]
-    measured = Measurement(
-        photos=len(samples),
-        vocabulary=str(chair.details["vocabulary"]),
-        original=original.scores,
-        edited=best.scores,
-        verdict=best.verdict or TOO_FEW,
-    )
+    samples = check_photos(sample.image for sample in samples).keep(samples)
+    trials = Trials(vlm, profile, samples, work, vocabulary)
+    originals = trials.originals
     if not shipped_calibration(vlm.identity):
-        profile = profile.recording(
-            marks=calibrate_marks(vlm, profile, samples, work, vocabulary) or profile.provenance.marks
-        )
-    return profile.with_tuned(
-        Tuned(setting=by_label[best.name].setting, beats_original=bool(winner), measured=measured)
-    )
+        marks = calibrate_marks(vlm, samples, originals, work, vocabulary, detector)
+        trials.profile = profile = profile.recording(marks=marks or profile.provenance.marks)
+
+    if profile.method(start.method).is_screened:
+        few = Calibration(vlm, samples[:screen_photos], profile.provenance.prompt, vocabulary, seed=0)
+        screen = Screen(few, [originals[s.image_id] for s in few.samples], trials.folder / "screening.jsonl")
+        edits = sorted(_search(profile, start, screen)[:finalists], key=lambda e: trials.measure(e).invented_share)
+    else:
+        edits = _in_order(profile, start)[:finalists]
+    tried = []
+    for edit in edits:
+        measured, losses = trials.measure(edit), trials.losses(edit, screen_photos)
+        wins = measured.invented_share < 1 and not losses
+        tried.append(Tuned(setting=edit.setting, beats_original=wins, measured=measured, losses=losses))
+        if wins:
+            break
+    best = min(tried, key=lambda one: (not one.beats_original, len(one.losses), one.measured.invented_share))
+    return profile.with_tuned(best).recording(invented=trials.invented())
 
 
-def keeps_quality(original: ArmScores, edited: ArmScores) -> bool:
-    """Whether recall, length and fluency are as good as the original's, within the tolerances."""
-    before, after = ({name: score or 0.0 for name, score in arm.scores.items()} for arm in (original, edited))
-    return (
-        after["recall_without_person"] >= before["recall_without_person"]
-        and abs(after["words"] - before["words"]) <= LENGTH_TOLERANCE * before["words"]
-        and after["repetition"] <= before["repetition"] + REPETITION_TOLERANCE
-        and after["vague"] <= before["vague"] * (1 + VAGUE_TOLERANCE)
-    )
+def _in_order(profile: Profile, start: Setting) -> list[Edit]:
+    """The starting setting, and then each single change to it."""
+    axes = profile.method(start.method).search_axes(profile.pair_styles, profile.model.depth)
+    settings = dict.fromkeys([start, *(start.but(**change) for axis in axes for change in axis)])
+    return [profile.edit(**dict(setting)) for setting in settings]
 
 
-def _hallucination(arm: ArmScores) -> float:
-    """CHAIRs runs at about twice CHAIRi, so this weighs the two alike."""
-    return (arm.scores["chair_s"] or 0.0) + 2 * (arm.scores["chair_i"] or 0.0)
-
-
-def _search(profile: Profile, start: Setting, screen: Screen) -> list[Setting]:
-    """One pass of coordinate descent. Returns the settings tried, best first."""
-    method, best, losses = find_method(start.method), start, dict[Setting, float]()
-    for axis in method.search_axes(profile.pair_styles, profile.model.depth):
+def _search(profile: Profile, start: Setting, screen: Screen) -> list[Edit]:
+    """One pass of coordinate descent. Returns the edits tried, best first."""
+    best, losses = start, dict[Setting, float]()
+    for axis in profile.method(start.method).search_axes(profile.pair_styles, profile.model.depth):
         for setting in (best, *(best.but(**change) for change in axis)):
             setting = setting.but(k=min(setting.k, profile.rank(setting)))
             edit = profile.edit(**dict(setting))
             if edit.factors:  # HIS can leave a short range with no strength at all
-                losses[setting] = screen(edit).loss - method.screening_bonus(setting)
+                losses[setting] = screen(edit).loss
         best = min(losses, key=losses.__getitem__, default=start)
-    settled = {name: getattr(best, name) for name in method.screened_only}
-    return sorted((setting for setting in losses if setting.but(**settled) == setting), key=losses.__getitem__)
+    return [profile.edit(**dict(setting)) for setting in sorted(losses, key=losses.__getitem__) or [start]]

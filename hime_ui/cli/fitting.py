@@ -28,25 +28,26 @@ def fit(
     model: o.Model = defaults.MODEL,
     quantize: o.Quantize = None,
     tiled: o.Tiled = False,
-    detector: o.DetectorName = defaults.DETECTOR,
+    detector: Annotated[str, Option(help="Labels the photos for swap and add pairs.")] = defaults.DETECTOR,
     prompt: o.Prompt = defaults.PROMPT,
     pairs: Annotated[list[str] | None, Option(help="given, swap, add or own; repeat it for several.")] = None,
     max_pairs: Annotated[int | None, Option(min=1, help="At most so many pairs of each style.")] = None,
     grounded: Annotated[bool, Option(help="Also fit grounded, which takes most of the time.")] = True,
-    synonyms: Annotated[Path | None, Option(help="Fit grounded against this CHAIR synonyms file's words too.")] = None,
+    synonyms: Annotated[Path | None, Option(help="Read the labels with this CHAIR synonyms file's words.")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
     replace: o.Replace = False,
     as_json: o.Json = False,
 ) -> None:
-    """Fit a profile: HIS, and every method's directions."""
+    """Fit a profile: HIS, and every method's directions or gains."""
     vocabulary = read_vocabulary(synonyms)
     samples = hime.read_dataset(data, images, vocabulary=vocabulary, limit=limit)
     if _profile_at(out) and not replace:
         raise _would_replace(out)
-    from hime_core.workflows.calibrate import with_labels
+    from hime_core.workflows.fit import NEED_LABELS
+    from hime_core.workflows.labelling import with_labels
 
     vlm = hime.load(model, quantize=quantize, tiled=tiled)
-    if any(sample.truthful is None for sample in samples) or set(pairs or ()) - {"given"}:
+    if NEED_LABELS & set(pairs or ()):
         samples = with_labels(samples, partial(hime.Detector, detector))
     profile = hime.fit(
         vlm,
@@ -77,7 +78,9 @@ def tune(
     quantize: o.Quantize = None,
     tiled: o.Tiled = False,
     profile: Annotated[Path | None, Option(help="Tune this profile on all of DATA, and fit nothing.")] = None,
-    detector: o.DetectorName = defaults.DETECTOR,
+    detector: Annotated[
+        str, Option(help="Labels photos to calibrate a new model's marks; or none.")
+    ] = defaults.DETECTOR,
     method: o.MethodName = None,
     synonyms: o.Synonyms = None,
     screen_photos: Annotated[int, Option(min=1, help="Photos on which every candidate is screened.")] = 64,
@@ -105,7 +108,7 @@ def tune(
         work,
         method,
         profile=start,
-        detector=partial(hime.Detector, detector),
+        detector=partial(hime.Detector, detector) if o.detector_name(detector) else None,
         vocabulary=vocabulary,
         screen_photos=screen_photos,
         finalists=finalists,
@@ -131,7 +134,7 @@ def label(
     if out.exists():
         raise HimeError(f"{out} exists; name a new file.")
     from hime_core.data.photo_checks import check_photos
-    from hime_core.workflows.calibrate import with_labels, write_dataset
+    from hime_core.workflows.labelling import with_labels, write_dataset
 
     checked = check_photos(sample.image for sample in samples)
     samples = with_labels(checked.keep(samples), partial(hime.Detector, detector))

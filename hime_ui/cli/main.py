@@ -10,7 +10,7 @@ import typer
 
 from hime_core.common import distributed
 from hime_core.common.errors import explained
-from hime_ui.cli import checking, evaluating, fitting, scoring, serving, using
+from hime_ui.cli import checking, comparing, evaluating, exporting, fitting, scoring, serving
 
 cli = typer.Typer(
     help="See, measure and ship weight edits that cut object hallucination in vision-language models.",
@@ -20,7 +20,7 @@ cli = typer.Typer(
     rich_markup_mode=None,
 )
 cli.command()(serving.app)
-cli.command()(using.compare)
+cli.command()(comparing.compare)
 cli.command()(checking.check)
 cli.command()(fitting.fit)
 cli.command()(fitting.tune)
@@ -28,7 +28,7 @@ cli.command()(fitting.label)
 cli.command()(evaluating.evaluate)
 cli.command()(evaluating.sweep)
 cli.command()(scoring.score)
-cli.command()(using.export)
+cli.command()(exporting.export)
 cli.command()(serving.deploy)
 
 

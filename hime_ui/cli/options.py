@@ -1,7 +1,7 @@
 """Options that several commands share, and turning them into a model, a profile and edits."""
 
-from collections.abc import Callable
-from inspect import signature
+from collections.abc import Callable, Iterable
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import hime_core as hime
 from hime_core.common.errors import HimeError, first_line
+from hime_core.common.files import require_not_an_input
 from hime_core.editing.settings import PairStyle, Setting, Sink, Target, Weighting
 from hime_core.engine.arms import Arm
 from hime_core.engine.values import check_decoding, check_prompt
@@ -47,7 +48,7 @@ CheckerName = Annotated[str | None, Option("--checker", help="The model that jud
 CheckerProfile = Annotated[Path | None, Option(help="A tuned profile of the checker, which calibrates its marks.")]
 
 MethodName = Annotated[str | None, Option("--method", help=f"{METHOD_TITLES}. By default, the profile's best.")]
-K = Annotated[int | None, Option("--k", help="Directions a layer.")]
+K = Annotated[int | None, Option("--k", help="Directions a layer; for grounded, attention heads a layer.")]
 Layers = Annotated[str | None, Option(help="START:STOP, counted from 0, without STOP.")]
 Strength = Annotated[float | None, Option(help="0 is the original model.")]
 Weights = Annotated[Weighting | None, Option("--weighting", help="Scale each layer by its HIS complement, or not.")]
@@ -111,14 +112,15 @@ def parse_arm(profile: "Profile", text: str) -> Arm:
     words = text.split()
     kind = next((word for word in words if word in DECODERS), None)
     options: dict[str, Any] = {}
-    parameters = {}
+    parameters: dict[str, Any] = {}
+    settable = {field.name: field.repr for field in fields(DECODERS[kind])} if kind else {}
     for word in (word for word in words if word != kind):
         name, equals, value = word.partition("=")
         if word == "paper":
             options["paper"] = True
         elif not equals and "method" not in options:
             options["method"] = word
-        elif equals and kind and name in signature(DECODERS[kind]).parameters:
+        elif equals and settable.get(name):
             parameters[name] = value
         elif equals and name in Setting.model_fields:
             options[name] = value
@@ -126,10 +128,21 @@ def parse_arm(profile: "Profile", text: str) -> Arm:
             raise HimeError(f'--edit does not understand {word!r}; write an edit as "hime k=5 layers=20:32".')
     if kind is None:
         return Arm.of(profile.edit(**options))
+    parameters |= {name: getattr(profile.provenance, name) for name, shown in settable.items() if not shown}
     try:
         decoder = TypeAdapter(DECODERS[kind]).validate_python(parameters)
     except ValidationError as error:
         raise HimeError(f"Bad parameter of {kind}, {first_line(error)}.") from None
     edit = profile.edit(**options) if options else None
-    name = " ".join([kind, *(f"{field}={value}" for field, value in vars(decoder).items())])
+    name = " ".join([kind, *(f"{name}={getattr(decoder, name)}" for name, shown in settable.items() if shown)])
     return Arm(f"{edit.label} {name}" if edit else name, edit, decoder)
+
+
+def require_replaceable(
+    out: Path | None, is_ours: Callable[[Path], bool], kind: str, inputs: Iterable[Path | None]
+) -> None:
+    """A file that is to be written may take the place only of an earlier one of its kind."""
+    if out:
+        require_not_an_input(out, inputs)
+        if out.exists() and not is_ours(out):
+            raise HimeError(f"{out} exists and is not one of our {kind}; name another file.")

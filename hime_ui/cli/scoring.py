@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from hime_core.common.errors import HimeError
-from hime_core.common.files import require_not_an_input, write_text
+from hime_core.common.files import write_text
 from hime_core.evaluation.answers.chair import score_chair
 from hime_core.evaluation.answers.mme import score_mme
 from hime_core.evaluation.answers.pope import score_pope
@@ -37,9 +37,7 @@ def score(
     if report:
         from hime_ui.report import is_report, render_report
 
-        require_not_an_input(report, [*answers, *truth, synonyms])
-        if report.exists() and not is_report(report):
-            raise HimeError(f"{report} exists and is not one of our reports; name another file.")
+        o.require_replaceable(report, is_report, "reports", [*answers, *truth, synonyms])
     if benchmark == "pope":
         results = score_pope(answers, truth, choices)
     elif benchmark == "chair":

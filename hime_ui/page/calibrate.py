@@ -31,7 +31,7 @@ class CalibrateTab:
         limit = "" if studio.local else f" on your own machine, since this shared app takes {SHARED_PHOTO_LIMIT}"
         gr.Markdown(
             f"Make a profile for the chosen model from photos like the ones it will see; use a few hundred{limit}. "
-            "The detector labels them, unless you add a dataset file with labels or caption pairs. "
+            "They need no labels, but you can add a dataset file with labels or caption pairs. "
             "Only you get the profile."
         )
         with gr.Row():
@@ -44,7 +44,7 @@ class CalibrateTab:
                     [(method.title, name) for name, method in METHODS.items() if method.stored_names(["swap"])],
                     value=next(iter(METHODS)),
                     label="Method to tune",
-                    info="Its k, layers and strength are searched. A slow method is fitted only if chosen.",
+                    info="Its best setting is searched for. A slow method is fitted only if chosen.",
                 )
                 with gr.Row():
                     self._start = gr.Button("Calibrate", variant="primary", elem_id="calibrate")

@@ -126,8 +126,8 @@ class CompareTab:
             request = Request(model, source, setting := self.controls.read(profile, values), session.photo, decoding)
             texts = session.photo and session.photo.known(request)
         except HimeError as error:
-            session.request = None
-            return update | {self._status: parts.note(error, "error"), self._edited: "", self._reasons: ""}
+            session.request, session.refusal = None, str(error)
+            return update | self._refused(session)
         if session.request and request == session.request:
             request = session.request  # the very object, or the work on it would start over
         session.request = request
@@ -147,8 +147,15 @@ class CompareTab:
             for update in self._serve(session, request, photo):
                 if session.request is request:
                     yield update
-        if served is None:
+        if (
+            session.request is None and session.refusal
+        ):  # an update that was already on its way may have covered the message
+            yield self._refused(session)
+        elif served is None:
             yield gr.skip()
+
+    def _refused(self, session: Session) -> Values:
+        return {self._status: parts.note(session.refusal, "error"), self._edited: "", self._reasons: ""}
 
     def _serve(self, session: Session, request: Request, photo: Photo) -> Iterator[Values]:
         def work() -> Values:

@@ -9,7 +9,7 @@ from hime_core.common.errors import HimeError
 from hime_core.editing.settings import MAX_STRENGTH, Setting
 from hime_core.methods import METHODS, label
 from hime_core.profile import Profile
-from hime_ui.wording import effect
+from hime_ui.wording import cost, effect
 
 _DEEPEST = 256  # the browser is sent each model's real limits; the server checks a setting against its profile
 
@@ -20,7 +20,7 @@ class Controls:
         self.method = gr.Radio(methods, label="Method", show_label=False, container=False, elem_id="method")
         self.effect = gr.HTML(elem_id="effect")
         with gr.Row():
-            self.k = _slider("k", "Directions edited in each layer", 1, defaults.RANK)
+            self.k = _slider("k", "Heads (grounded) or directions edited in each layer", 1, defaults.MAX_HEADS)
             self.strength = _slider("Strength", "0 is the original model", 0, MAX_STRENGTH, 0.05)
         with gr.Row():
             self.first = _slider("First layer", "Counted from 0", 0, _DEEPEST)
@@ -88,7 +88,7 @@ def describe(profile: Profile, setting: Setting) -> str:
     if (tuned := profile.provenance.tuned.get(setting.method)) is None:
         return f"{opening} This profile has no measurement of it."
     if label(tuned.setting) == label(setting):
-        return f"{opening} {effect(tuned.measured)}"
+        return f"{opening} {effect(tuned.measured)}{cost(tuned)}"
     return f"{opening} This is not its tuned setting, whose effect was: {effect(tuned.measured)}"
 
 

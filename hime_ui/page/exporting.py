@@ -14,7 +14,7 @@ from hime_ui.page.background import LONG_JOBS, SHORT_JOBS, Job
 from hime_ui.page.events import QUIET, Values
 from hime_ui.page.studio import Session, Studio
 
-_FORMATS = [("LoRA adapter, a few megabytes", "lora"), ("Merged checkpoint, as large as the model", "merged")]
+_FORMATS = [("PEFT adapter", "adapter"), ("Merged checkpoint, as large as the model", "merged")]
 
 
 class ExportPanel:
@@ -22,7 +22,7 @@ class ExportPanel:
         self._studio = studio
         with gr.Row(equal_height=True):
             formats = _FORMATS if studio.local else _FORMATS[:1]  # visitors could fill a shared disk with checkpoints
-            format = gr.Radio(formats, value="lora", label="Format", show_label=False, container=False, scale=2)
+            format = gr.Radio(formats, value="adapter", label="Format", show_label=False, container=False, scale=2)
             button = gr.Button("Export this edit")
         self._status = gr.HTML()
         self._file = gr.File(label="Export", visible=False, interactive=False, elem_id="export")

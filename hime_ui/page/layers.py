@@ -6,6 +6,7 @@ from typing import Any
 import gradio as gr
 
 from hime_core.common.errors import HimeError
+from hime_core.editing.edit import HeadGains
 from hime_ui import layer_charts as charts
 from hime_ui.markup import parts
 from hime_ui.page.background import Job
@@ -30,7 +31,7 @@ class LayersTab:
             256,
             step=1,
             label="Layer",
-            info="Shown below; late layers have the clearest words",
+            info="Shown below",
             buttons=[],
             elem_id="layer",
         )
@@ -89,6 +90,11 @@ class LayersTab:
             yield gr.skip()
             return
         subspace, layer = request.profile.subspace(request.setting), min(layer, request.profile.model.depth - 1)
+        if isinstance(subspace, HeadGains):
+            k, strength = request.setting.k, float(request.profile.strengths(request.setting)[layer])
+            gains = subspace.gains(layer, k, strength)
+            yield parts.heads([(head, *gains[:, head].tolist()) for head in subspace.heads(layer, k)])
+            return
         directions = subspace.written[layer, : request.setting.k].clone()
         job = Job(lambda: self._studio.pool.name_directions(request.model, request.profile.model, directions))
         yield from map(parts.note, job)

@@ -99,7 +99,8 @@ class ModelPool:
         return hime.pair_scores(self.vlm(model), picture, *pair, prompt)
 
     def calibrate(self, model: str, samples: list[Sample], method: str, work: Path, out: Path) -> None:
-        hime.calibrate(self.vlm(model), samples, work, method, detector=self.detector).save(out)
+        detector = self.detector if self._loading.detector else None
+        hime.calibrate(self.vlm(model), samples, work, method, detector=detector).save(out)
 
     def _load(self, name: str) -> "hime.VLM":
         return hime.load(name, quantize=self._loading.quantize, tiled=self._loading.tiled)

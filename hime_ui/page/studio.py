@@ -127,6 +127,7 @@ class Session:
 
     tab: str = "Compare"
     request: Request | None = None
+    refusal: str = ""  # why there is no request
     charted: object = None  # what the HIS chart was last drawn from; the browser moves it with the sliders
     photo: Photo | None = None
     pair: PairScores | None = None

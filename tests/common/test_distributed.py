@@ -15,7 +15,7 @@ from hime_core.evaluation.runner import read_answers
 
 def test_two_processes_fit_tune_and_evaluate_as_one_does(cli, tiny_folder, detector_folder, tmp_path):
     (tmp_path / "photos").mkdir()
-    write_dataset(tmp_path / "photos", seed=5, count=27)
+    write_dataset(tmp_path / "photos", seed=5, count=13)
 
     def command(name):
         models = ["--model", tiny_folder, "--detector", detector_folder]
@@ -31,6 +31,7 @@ def test_two_processes_fit_tune_and_evaluate_as_one_does(cli, tiny_folder, detec
     np.testing.assert_allclose(two.his, one.his, rtol=1e-2)
     for name, subspace in one.subspaces.items():
         torch.testing.assert_close(two.subspaces[name].values, subspace.values, atol=1e-4, rtol=1e-3)
-    runs = [next((tmp_path / f"{name}.work").glob("chair-*")) for name in ("two", "one")]
-    assert read_answers(runs[0]) == read_answers(runs[1])
-    assert len((runs[0] / "answers.jsonl").read_text().splitlines()) == 2 * 8
+    runs = [sorted(map(read_answers, (tmp_path / f"{name}.work").glob("chair-*")), key=str) for name in ("two", "one")]
+    assert runs[0] == runs[1]
+    for answers in (tmp_path / "two.work").glob("chair-*/answers.jsonl"):
+        assert len(answers.read_text().splitlines()) == 2 * 4

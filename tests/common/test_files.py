@@ -62,7 +62,7 @@ with staged(sys.argv[1]) as draft:
 
 @pytest.mark.parametrize("format", ["lora", "merged"])
 def test_an_export_is_readable_by_others_and_by_other_runtimes(vlm, profile, tmp_path, format):
-    out = hime.export(vlm, profile.edit(k=20), tmp_path / "out", format)
+    out = hime.export(vlm, profile.edit("random", k=20), tmp_path / "out", format)
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert '"do_image_splitting": false' in (out / "preprocessor_config.json").read_text()
     assert ("--max-lora-rank 32" in (out / "README.md").read_text(encoding="utf-8")) == (format == "lora")

@@ -71,15 +71,19 @@ class Plain:
         p, q = histograms
         return (p * np.log(p / q)).sum(1), {name: features[0][name] - features[1][name] for name in features[0]}
 
-    def edited(self, operators, up):
-        """A copy with `N @ W_down`, and `W_up @ N` if `up`, for each layer's dense N."""
+    def edited(self, edit):
+        """A copy with `W @ N` or `N @ W` for each of an edit's maps, where N is dense."""
         other = copy.copy(self)
         other.model = copy.deepcopy(self.model)
-        for index, operator in operators.items():
-            mlp, n = other.model.get_decoder().layers[index].mlp, torch.as_tensor(operator)
-            mlp.down_proj.weight.data = n @ mlp.down_proj.weight.data
-            if up:
-                mlp.up_proj.weight.data = mlp.up_proj.weight.data @ n
+        for (index, matrix), (*tensors, side) in edit.factors.items():
+            layer = other.model.get_decoder().layers[index]
+            weight = getattr(layer.self_attn if matrix in ("q_proj", "o_proj") else layer.mlp, matrix).weight
+            identity = torch.eye(weight.shape[side == "input"], dtype=torch.float64)
+            if len(tensors) == 2:
+                n = identity - tensors[1].double().T @ tensors[0].double()
+            else:  # a gain for each head
+                n = torch.kron(tensors[0].double().diag(), torch.eye(len(identity) // len(tensors[0])).double())
+            weight.data = weight.data @ n if side == "input" else n @ weight.data
         return other
 
     def caption(self, photo, max_new_tokens, num_beams=1):

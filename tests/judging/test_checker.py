@@ -81,7 +81,7 @@ def test_an_object_has_one_verdict_in_both_captions_and_is_there_if_any_wording_
 
 def test_labels_win_and_leave_the_rest_to_the_checker():
     judge = Knowing("kite", "lamp", "cat")
-    (caption,) = mark("photo", [f"{TEXT} A cat."], Labels.of_coco(frozenset({"dog"}), frozenset({"cat"}), judge))
+    (caption,) = mark("photo", [f"{TEXT} A cat."], Labels.of_sample(hime.Sample("photo", "1", {"dog"}, {"cat"}), judge))
     assert (caption.named("present"), caption.named("hallucinated")) == ({"dog", "lamp", "cat"}, {"kite"})
     assert judge.asked == ["lamp", "cat"]
 

@@ -1,122 +1,115 @@
-"""`grounded` against finite differences: its edit must move the objective as its statistics predict."""
-
 import math
 from dataclasses import replace
 
 import pytest
 import torch
-from PIL import Image
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plain import Plain
+from scipy.optimize import minimize
 
 import hime_core as hime
-from hime_core.analysis.object_mass import NEAR_MISS, PERSON_WEIGHT, WINDOW, ObjectTokens
-from hime_core.editing.edit import Factors
-from hime_core.engine.forcing import prefill, teacher_force
-from hime_core.engine.hooks import applied
-from hime_core.methods.grounded import STEP, fit
-from hime_core.methods.grounded.statistics import VAGUE_WEIGHT, Statistics
-from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
+from hime_core.analysis.calibration import Calibration
+from hime_core.editing.edit import HeadGains
+from hime_core.methods.grounded import fit, statistics
+from hime_core.methods.grounded.gradients import TracedReply, gain_shape
+from hime_core.methods.grounded.statistics import COUNTS, LENGTHS, Statistics
 
 
-def caption_tokens(vlm, texts):
-    return teacher_force(vlm, [vlm.encode(Image.new("RGB", (8, 8)))] * len(texts), texts)[:2]
+def with_changes(profile, changes):
+    return replace(profile, subspaces=profile.subspaces | {"grounded": HeadGains(changes, changes.norm(dim=1))})
 
 
-def test_mass_is_sorted_into_absent_present_and_vague(vlm, samples):
-    sample = replace(samples[0], objects=frozenset({"dog", "person"}), unsure=frozenset({"cat"}))
-    ids, mask = caption_tokens(vlm, ["a a a dog" + " a" * WINDOW])
-    assert ids.shape[1] == WINDOW + 4
-    probs = torch.zeros(*ids.shape, len(vlm.tokenizer))
-    for word, probability in {"dog": 0.1, "person": 0.02, "cat": 0.3, "kite": 0.005, "object": 0.01}.items():
-        probs[0, :, vlm.answer_ids(word)] = probability
+def test_gradients_equal_finite_differences_of_the_plain_model(vlm, profile, tiny_folder, samples):
+    sample, plain = samples[0], Plain(tiny_folder, vlm.identity.image_settings)
+    start, step = 0.2 * torch.randn(2, *gain_shape(vlm), generator=torch.Generator().manual_seed(0))
+    ids = vlm.answer_ids(sample.truthful)
 
-    def count(*windows):
-        return sum(math.log(1 + mass / NEAR_MISS) / math.log(1 + 1 / NEAR_MISS) for mass in windows)
+    def log_likelihood(changes):
+        dense = plain.edited(with_changes(profile, changes).edit())
+        logits = dense.model(**dense.inputs(sample.image, sample.truthful)).logits[0, -len(ids) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(ids)), ids].sum().item()
 
-    mass = ObjectTokens(vlm, coco_vocabulary(), []).mass(probs, ids, mask, [sample])
-    present = count(3 * 0.1) + PERSON_WEIGHT * count(WINDOW * 0.02, 4 * 0.02)  # the dog, until it is named
-    expected = [count(WINDOW * 0.005, 4 * 0.005), present, (WINDOW + 4) * 0.01]
-    assert [float(value) for value in mass] == pytest.approx(expected, rel=1e-4)
-
-
-@pytest.mark.parametrize(("others", "counts"), [(2, True), (3, False)])
-def test_a_word_stands_for_the_object_whose_name_it_mostly_opens(vlm, others, counts):
-    captions = ["a traffic light"] * 3 + ["a traffic jam"] * others
-    spellings = ObjectTokens(vlm, coco_vocabulary(), captions).spellings
-    assert (tuple(vlm.answer_ids("traffic")) in spellings) == counts
-
-
-def test_every_category_is_counted_by_whole_words_where_the_tokeniser_splits_it(vlm, samples):
-    """Llama's spells "couch" and "cat" with the same "c"."""
-    vocabulary = Vocabulary({"cgw": [], "cgwx": [], "czq": [], "dog": []})
-    tokens, (c, g, w) = ObjectTokens(vlm, vocabulary, []), vlm.answer_ids("cgw")
-    assert set(tokens.spellings.values()) == set(vocabulary.categories)
-    absent = []
-    for caption in ("a cgy a", "a cyy a"):
-        ids, mask = caption_tokens(vlm, [caption])
-        probs = torch.zeros(*ids.shape, len(vlm.tokenizer))
-        probs[0, :, [c, g, w]] = torch.tensor([0.5, 0.4, 0.1])
-        absent.append(float(tokens.mass(probs, ids, mask, samples[:1]).absent))
-    assert absent == pytest.approx([math.log1p(0.5 * 0.4 * 0.1 / NEAR_MISS) / math.log1p(1 / NEAR_MISS), 0])
-
-
-def test_a_token_of_a_letter_or_two_stands_for_no_object(vlm):
-    assert len(spelt := vlm.answer_ids("sofa")) > 1
-    assert (spelt[0],) not in ObjectTokens(vlm, coco_vocabulary(), ["a sofa"] * 9).spellings
-
-
-def test_a_crowd_of_like_photos_counts_for_less(samples):
-    labels = [{"sink"}] * 10 + [{"sink", "kite"}] * 10 + [{"car", "person"}] + [{"person"}] * 79
-    weights = fit.photo_weights([replace(samples[0], objects=frozenset(names)) for names in labels])
-    crowded = fit.SIMILARITY_LIMIT / ((10 + 10 / 2) / 100)
-    assert [weights[index] for index in (0, 10, 20, 99)] == pytest.approx([crowded, crowded, 1, 1])
-
-
-@pytest.mark.parametrize("weighting", ["his", "uniform"])
-@pytest.mark.parametrize("rounds", [1, 2])
-def test_a_small_step_lowers_the_objective_by_the_predicted_amount(vlm, profile, samples, weighting, rounds):
-    queries, texts = [vlm.encode(sample.image) for sample in samples], [sample.truthful for sample in samples]
-    tokens, weights = ObjectTokens(vlm, coco_vocabulary(), texts), [1.0, 0.25] * 4
-    statistics, (ids, mask) = Statistics(vlm, coco_vocabulary(), texts), caption_tokens(vlm, texts)
-    earlier = [profile.edit("grounded", strength=strength, layers=range(3)) for strength in (0, 1)][:rounds]
-    for this, edit in zip(fit.ROUNDS, earlier, strict=False):
-        for part in (slice(0, 3), slice(3, None)):
-            statistics.add(queries[part], texts[part], samples[part], weights[part], range(len(texts[part])), edit)
-        fitted = replace(profile, subspaces={"grounded": statistics.solve(*this)})
-    step = fitted.edit("grounded", k=4, layers=range(3), strength=0.001, weighting=weighting)
-
-    def objective(this, edit, factors):
-        with applied(vlm.layers, [edit]):
-            prefix = prefill(vlm, queries)
-        with applied(vlm.layers, [replace(edit, factors=factors)]):
-            probs = vlm.model.get_output_embeddings()(teacher_force(vlm, prefix, texts).hidden).softmax(-1)[
-                :, :, tokens.watched
-            ]
-        h, t = (math.log(counts @ torch.tensor(weights)) for counts in tokens.objects(probs, ids, mask, samples))
-        return h - this.recall_weight * t + VAGUE_WEIGHT * math.log(tokens.vague(probs, mask))
-
-    drop = 0
-    for this, edit in zip(fit.ROUNDS, earlier, strict=False):
-        further = step.factors | {
-            site: Factors(*map(torch.cat, zip(own[:2], step.factors[site][:2], strict=True)))
-            for site, own in edit.factors.items()
-            if site in step.factors
-        }
-        drop += this.weight * (objective(this, edit, edit.factors) - objective(this, edit, edit.factors | further))
-    assert drop == pytest.approx(STEP * 0.001, rel=0.03)
+    traced = TracedReply(vlm, vlm.encode(sample.image), ids, with_changes(profile, start).edit())
+    objective = traced.log_probs[range(len(ids)), ids].sum()
+    assert objective.item() == pytest.approx(log_likelihood(start), abs=1e-3)
+    gradient = traced.gradient(objective)
+    expected = (log_likelihood(start + 0.01 * step) - log_likelihood(start - 0.01 * step)) / 0.02
+    assert gradient.sum(0) @ step.flatten() == pytest.approx(expected, rel=0.01)
+    assert gradient[: traced.prompt_tokens].abs().sum() > 0, "the photo's tokens are scaled too"
     assert all(parameter.grad is None for parameter in vlm.model.parameters())
 
 
+@settings(derandomize=True, deadline=None, max_examples=10)
+@given(st.integers(0, 1000))
+def test_the_step_solves_the_constrained_problem_as_a_general_solver_does(seed):
+    torch.manual_seed(seed)
+    sums, slopes = Statistics((2, 2, 6)), dict(zip(COUNTS, torch.randn(len(COUNTS), 24).double(), strict=True))
+    for length in LENGTHS:
+        for name, slope in slopes.items():
+            sums.add_count(length, name, 3.0, 3.0 * slope)
+    for _ in range(20):
+        sums.add_sampled(torch.randn(30, 24), 10)
+    fisher = sums.sums["fisher"] / (20 * 20)
+    own = fisher.diagonal()
+    metric = (fisher + (statistics.DAMPING * own.median() + statistics.OWN_DAMPING * own).diag()).numpy()
+    slopes = {name: slope.numpy() for name, slope in slopes.items()}
+    false = (slopes["false_listed"] + slopes["false_other"]) / 2
+    rules = [{"type": "ineq", "fun": lambda x: statistics.KL - x @ metric @ x / 2}]
+    rules += [{"type": "eq", "fun": lambda x, n=name: slopes[n] @ x} for name in statistics.HELD]
+    rules += [
+        {"type": "ineq", "fun": lambda x, n=name, m=margin: math.copysign(1, m) * (slopes[n] @ x + m * false @ x)}
+        for name, margin in statistics.MARGINS.items()
+    ]
+    best = minimize(lambda x: false @ x, 0 * false, constraints=rules, method="SLSQP", tol=1e-12).x
+    torch.testing.assert_close(sums.solve().changes.flatten(), torch.tensor(best).float(), atol=1e-3, rtol=0)
+
+
+def test_a_model_that_denies_nothing_is_told_so(vlm, samples, monkeypatch):
+    monkeypatch.setattr(hime.Checker, "ask", lambda self, image, claims: [0.99] * len(claims))
+    with pytest.raises(hime.HimeError, match="nothing to learn from"):
+        hime.fit(vlm, [replace(samples[0], objects=None)])
+
+
+@settings(derandomize=True, deadline=None, max_examples=20)
+@given(st.integers(1, 4), st.integers(0, 2), st.floats(0.1, 4))
+def test_k_is_a_slice_of_each_layers_heads_and_strength_a_power_of_their_gains(profile, k, first, strength):
+    whole, edit = profile.edit(), profile.edit(k=k, layers=(first, 3), strength=strength)
+    assert {site.layer for site in edit.factors} == set(range(first, 3))
+    for site, (gains, _) in edit.factors.items():
+        effects = profile.subspaces["grounded"].effects[site.layer]
+        chosen = effects >= effects.topk(k).values[-1]
+        torch.testing.assert_close(gains, whole.factors[site].gains ** (strength * chosen))
+    assert profile.edit(k=32).label == whole.label
+
+
 def test_the_second_round_reads_what_the_first_rounds_edit_writes(vlm, samples, monkeypatch):
-    read, add = [], Statistics.add
-
-    def spy(self, queries, captions, *rest):
-        read.append((list(captions), rest[-1]))
-        add(self, queries, captions, *rest)
-
-    monkeypatch.setattr(Statistics, "add", spy)
+    read, learn = [], fit._learn
+    monkeypatch.setattr(fit, "_learn", lambda *given: read.append((given[2]["long"][1], given[3])) or learn(*given))
     hime.fit(vlm, samples[:2])
-    monkeypatch.setattr(fit, "ROUNDS", fit.ROUNDS[:1])
-    first = hime.fit(vlm, samples[:2]).edit("grounded")
-    (_, none), (captions, edit), _ = read
-    assert (none, edit.digest) == (None, first.digest)
-    assert captions == vlm.caption([sample.image for sample in samples[:2]], edit=first)
+    first = hime.fit(vlm, samples[:1]).edit()
+    (_, none), (caption, edit), _ = read
+    assert (none.factors, edit.digest) == ({}, first.digest)
+    assert caption.text == vlm.caption(samples[1].image, edit=first, max_new_tokens=fit.TOKENS["long"])
+
+
+def test_a_fit_that_is_stopped_midway_goes_on_from_there_to_the_same_gains(
+    vlm, profile, samples, tmp_path, monkeypatch
+):
+    numbers, learn = [], fit._learn
+
+    def learning(*given):
+        numbers.append(given[4])
+        if numbers == list(range(7)):
+            raise KeyboardInterrupt
+        learn(*given)
+
+    monkeypatch.setattr(fit, "_learn", learning)
+    monkeypatch.setattr(fit, "_PHOTOS_A_SAVE", 2)
+    with pytest.raises(KeyboardInterrupt):
+        hime.fit(vlm, samples, work=tmp_path)
+    monkeypatch.setattr(vlm, "answer", None)
+    monkeypatch.delattr(Calibration, "measure_pairs")
+    resumed = hime.fit(vlm, samples, work=tmp_path)
+    assert numbers[7:] == [6, 7]
+    torch.testing.assert_close(resumed.subspaces["grounded"], profile.subspaces["grounded"])

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 import hime_core as hime
 from hime_core.engine.fast.engine import working_kernel
 from hime_core.engine.forcing import finish_logits
-from hime_core.methods.grounded import statistics as grounded
+from hime_core.methods.grounded import gradients as grounded
 from hime_core.models import loading
 from hime_core.models.hardware import lock_for
 
@@ -92,7 +92,8 @@ def test_logits_are_scaled_and_capped_as_the_family_does_it(family):
 
 def test_a_fit_that_would_not_fit_in_memory_is_refused_before_it_starts(vlm, samples, tmp_path, monkeypatch):
     monkeypatch.setattr(grounded, "free_bytes", lambda device: 1000)
-    monkeypatch.setattr(vlm, "editing", None)
+    monkeypatch.setattr(vlm, "answer", None)
+    monkeypatch.delattr("hime_core.analysis.calibration.capture")
     for work in (lambda: hime.fit(vlm, samples), lambda: hime.calibrate(vlm, samples, tmp_path)):
         with pytest.raises(hime.HimeError, match=r"needs about .* --no-grounded"):
             work()

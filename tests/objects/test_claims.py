@@ -36,6 +36,7 @@ texts = st.one_of(st.lists(st.sampled_from(WORDS), max_size=30).map(" ".join), s
         ("There is no text, and there are objects such as a lamp.", ["lamp"]),
         ("A cap, a common choice for tennis players, makes the task at hand stand out.", ["cap"]),
         ("It is a street scene. She wears a red top and has a light, airy scarf.", ["street", "top", "scarf"]),
+        ("A cup is in his right hand, and her left hand is raised.", ["cup", "hand", "hand"]),
         ("A snow covered hill behind a kitchen counter.", ["hill", "counter"]),
     ],
 )

@@ -54,10 +54,10 @@ def test_the_last_slider_position_wins_and_visitors_stay_apart(browser, tiny_app
     other = visit(browser, tiny_app)
     for visitor, sample in ((page, samples[0]), (other, samples[1])):
         upload(visitor, sample.image)
-    for k in (3, 9, 2, 30, 7):
+    for k in (3, 1, 2, 3, 1):
         slide(page, "k", k)
         slide(other, "k", k + 1)
-    for visitor, sample, k in ((page, samples[0], 7), (other, samples[1], 8)):
+    for visitor, sample, k in ((page, samples[0], 1), (other, samples[1], 2)):
         for side, edit in (("edited", profile.edit(k=k)), ("original", None)):
             expect(caption(visitor, side)).to_have_text(letters_of(vlm.caption(sample.image, edit=edit)))
     other.close()
@@ -126,6 +126,7 @@ def test_mistakes_are_explained_as_text_and_can_be_mended(page, samples, tmp_pat
     expect(page.locator("#status b")).to_have_count(0)
     page.locator("#examples button").first.click()
     settled(page)
+    slide(page, "first-layer", 1)
     slide(page, "last-layer", 0)
     expect(page.locator("#status")).to_contain_text("is after the last")
     slide(page, "last-layer", 2)
@@ -136,6 +137,14 @@ def test_the_layers_tab_shows_directions_and_a_typed_pair(page, samples):
     upload(page, samples[0].image)
     slide(page, "k", 3)
     open_tab(page, "Layers")
+    expect(page.locator("#words tr")).to_have_count(4)
+    expect(page.locator("#words")).to_contain_text("Gain on its output")
+    open_tab(page, "Compare")
+    page.get_by_label("nullu").first.check()
+    expect(page.locator("#effect")).to_contain_text("nullu is")
+    slide(page, "k", 3)
+    open_tab(page, "Layers")
+    expect(page.locator("#words")).to_contain_text("Words at one end")
     expect(page.locator("#words tr")).to_have_count(4)
     slide(page, "layer", 2)
     expect(page.locator("#spectrum")).to_contain_text("in layer 2, cut at k = 3")
@@ -158,7 +167,7 @@ def test_the_evaluate_tab_loads_and_extends_a_run_and_sets_the_sliders(cli, tiny
     expect(page.locator("#invented")).to_contain_text("Most often invented")
     page.get_by_label("The path of a dataset").fill(str(held_out_file))
     page.get_by_role("button", name="Evaluate the setting of the Compare tab").click()
-    expect(page.locator("#scores")).to_contain_text("grounded k=32")
+    expect(page.locator("#scores")).to_contain_text("grounded k=4")
     choose(page, "arm", "hime k=7 layers=0:2")
     expect(page.locator("#evaluate-status")).to_contain_text("now uses hime k=7")
     open_tab(page, "Compare")
@@ -205,9 +214,9 @@ def test_the_ladder_has_every_ks_caption(page, vlm, profile, samples):
     settled(page)
     page.get_by_role("button", name="This photo under every k").click()
     page.get_by_role("button", name="Caption it under every k").click()
-    expect(page.locator("#ladder .hime-caption")).to_have_count(32)
-    expected = vlm.caption(samples[2].image, edit=profile.edit(k=5))
-    expect(page.locator("#ladder .hime-caption").nth(4)).to_have_text(letters_of(expected))
+    expect(page.locator("#ladder .hime-caption")).to_have_count(4)
+    expected = vlm.caption(samples[2].image, edit=profile.edit(k=3))
+    expect(page.locator("#ladder .hime-caption").nth(2)).to_have_text(letters_of(expected))
 
 
 def test_the_page_works_by_keyboard_and_fits_a_laptop(page):
@@ -216,7 +225,7 @@ def test_the_page_works_by_keyboard_and_fits_a_laptop(page):
     settled(page)
     page.locator("#k input[type=range]").focus()
     page.keyboard.press("ArrowLeft")
-    expect(page.locator("#his-chart")).to_contain_text("with k = 31")
+    expect(page.locator("#his-chart")).to_contain_text("with k = 3")
     for part in ("photo", "original", "edited", "his-chart"):
         expect(page.locator(f"#{part}")).to_be_in_viewport()
 

@@ -41,7 +41,7 @@ def test_mistakes_end_in_one_line(cli, tiny, tiny_folder, calibration_file, samp
         (["compare", tmp_path / "gone.jpg"], "no photo"),
         (["compare", *photo, *no_model], "not a transformers checkpoint"),
         (["compare", *photo, "--model", tiny_folder], "No profile is shipped"),
-        (["compare", *photo, *tiny, "--k", 99], "holds 32"),
+        (["compare", *photo, *tiny, "--method", "random", "--k", 99], "holds 32"),
         (["compare", *photo, *tiny, "--k", 0], "k"),
         (["compare", *photo, *tiny, "--prompt", "<image>"], "reserves"),
         (["compare", *photo, *no_model, "--prompt", "x" * 5000], "limit"),

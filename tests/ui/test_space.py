@@ -106,7 +106,7 @@ def test_a_zero_gpu_space_starts_and_does_each_job_in_one_run_within_the_quota(
 
         page.get_by_role("button", name="This photo under every k").click()
         page.get_by_role("button", name="Caption it under every k").click()
-        expect(page.locator("#ladder .hime-caption")).to_have_count(32)
+        expect(page.locator("#ladder .hime-caption")).to_have_count(profile.rank(profile.setting()))
         assert len(runs) == 2
         assert max(process.num_fds() for process in psutil.Process().children() if "app.py" in process.cmdline()) < 64
 
@@ -125,7 +125,7 @@ def test_a_zero_gpu_space_starts_and_does_each_job_in_one_run_within_the_quota(
         assert len(runs) == 3
 
         open_tab(page, "Layers")
-        expect(page.locator("#words tr")).to_have_count(33)
+        expect(page.locator("#words tr")).to_have_count(profile.rank(profile.setting()) + 1)
         page.get_by_role("button", name="Measure this pair").click()
         expect(page.get_by_role("alert")).to_contain_text("Each caption of the pair needs")
 

@@ -40,10 +40,10 @@ def test_a_profile_must_have_the_models_shapes(vlm, profile_file, tmp_path):
         uploads.check_profile(path, vlm.identity, shared=True)
 
 
-def test_a_profile_without_singular_values_exports_nothing(cli, tiny_folder, profile_file, tmp_path):
-    path = rewritten(profile_file, tmp_path / "zero", lambda name, t: t * 0 if name.endswith("values") else t)
+def test_a_profile_without_gains_exports_nothing(cli, tiny_folder, profile_file, tmp_path):
+    path = rewritten(profile_file, tmp_path / "zero", lambda name, t: t * 0 if name.endswith("changes") else t)
     error = cli("export", "--out", tmp_path / "out", "--model", tiny_folder, "--profile", path, fails=True)
-    assert "fit it again" in error
+    assert "changes nothing" in error
     assert not (tmp_path / "out").exists()
 
 
@@ -66,7 +66,7 @@ def test_scores_that_are_none_take_little_memory(tmp_path, opening, entry, count
 
 
 def test_scores_cannot_be_made_to_draw_a_huge_page(tmp_path):
-    results, path = shipped_results(defaults.MODEL)["500M-three-beams"], tmp_path / "scores.json"
+    results, path = shipped_results(defaults.MODEL)["500M-paper-methods"], tmp_path / "scores.json"
     path.write_text(results.model_copy(update={"arms": results.arms[:1] * 65}).model_dump_json())
     with pytest.raises(hime.HimeError, match="at most 64 settings"):
         uploads.open_scores(path, shared=True)

@@ -70,7 +70,11 @@ def test_the_app_survives_running_out_of_memory_and_explains_mistakes(url, sampl
     with pytest.raises(AppError, match="ran out of memory"):
         compare(client, samples[0])
     monkeypatch.setattr(model_pool, "compare", hime.compare)
-    for setting, cause in [({"k": 99}, "holds 32"), ({"layers": "2:1"}, "holds no layer"), ({"rank": 1}, "some of")]:
+    for setting, cause in [
+        ({"method": "random", "k": 99}, "holds 32"),
+        ({"layers": "2:1"}, "holds no layer"),
+        ({"rank": 1}, "some of"),
+    ]:
         with pytest.raises(AppError, match=cause):
             compare(client, samples[0], **setting)
     assert compare(client, samples[0])["original"]["text"]

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import hime_core as hime
 from hime_core.common.files import ASSETS
 from hime_core.engine.forcing import teacher_force
+from hime_core.engine.values import Generation
 from hime_core.workflows import export
 
 
@@ -35,10 +36,10 @@ def test_a_quantised_model_fits_takes_edits_and_exports_from_the_full_weights(
     small = hime.load(tiny_folder, quantize=quantize)
     assert not small.layers[0].mlp.down_proj.weight.is_floating_point()
     # Random weights write quite different captions after any rounding, so both models read the same ones.
-    monkeypatch.setattr(
-        "hime_core.analysis.calibration.Calibration.captions", lambda own, *rest: [s.truthful for s in own.samples]
-    )
-    fitted, full = (hime.fit(model, samples[:2]) for model in (small, vlm))
+    caption = Generation.of(vlm.answer_ids(samples[3].truthful), vlm.tokenizer, ())
+    monkeypatch.setattr("hime_core.analysis.calibration.Calibration.answers", lambda *given: [caption])
+    monkeypatch.setattr(hime.Checker, "ask", lambda self, image, claims: [c.object == "pizza" for c in claims])
+    fitted, full = (hime.fit(model, samples[:1]) for model in (small, vlm))
     first_values = [each.subspaces["grounded"].values[0, 0] for each in (fitted, full)]
     assert 0.5 < first_values[0] / first_values[1] < 2  # gradients reach the first layer through the quantised ones
     edit = fitted.edit("random", k=24, layers=range(3), weighting="uniform")
@@ -58,9 +59,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 base, folder, photo, caption = sys.argv[1:]
 content = [{"type": "image"}, {"type": "text", "text": "Please describe this image in detail."}]
 results = []
-for format, weights in (("lora", base), ("merged", f"{folder}/merged")):
+for format, weights in (("adapter", base), ("merged", f"{folder}/merged")):
     model = AutoModelForImageTextToText.from_pretrained(weights, dtype=torch.float32)
-    model = PeftModel.from_pretrained(model, f"{folder}/lora") if format == "lora" else model
+    model = PeftModel.from_pretrained(model, f"{folder}/adapter") if format == "adapter" else model
     processor = AutoProcessor.from_pretrained(f"{folder}/{format}")
     prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     texts = prompt, f"{prompt} {caption}"
@@ -77,9 +78,9 @@ def test_real_exports_give_the_edited_logits_in_a_process_without_our_code(tmp_p
     vlm = hime.load("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu")
     photo, caption = ASSETS / "examples" / "cat.jpg", "The image shows a cat on a table."
     edit = hime.shipped_profile(vlm.identity).edit()
-    for format in ("lora", "merged"):
+    for format in ("adapter", "merged"):
         hime.export(vlm, edit, tmp_path / format, format=format)
-    assert (tmp_path / "lora" / "adapter_model.safetensors").stat().st_size < 10**7
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").stat().st_size < 10**7
     subprocess.run([sys.executable, "-c", _WITHOUT_OUR_CODE, vlm.name, tmp_path, photo, caption], check=True)
 
     def logits(edit):

@@ -13,10 +13,9 @@ from made_up import write_dataset
 from safetensors.torch import load_file, save_file
 
 import hime_core as hime
+from hime_core.analysis.calibration import Calibration
 from hime_core.common.keys import work_key
 from hime_core.evaluation.runner import read_answers
-from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
-from hime_core.workflows import calibrate as calibration
 from hime_core.workflows.screening import Screen
 
 values = st.recursive(st.integers() | st.text(max_size=3) | st.none(), lambda inner: st.lists(inner, max_size=3))
@@ -81,33 +80,22 @@ def test_calibration_redoes_just_what_a_changed_input_determines(
     (tmp_path / "photos").mkdir()
     labelled, done = hime.read_dataset(write_dataset(tmp_path / "photos", seed=7)), set()
     photos = [replace(sample, objects=None) if number % 2 else sample for number, sample in enumerate(labelled)]
-    for owner, name in [(hime.Detector, "detect"), (calibration, "fit"), (Screen, "_measure")]:
+    for owner, name in [(hime.Detector, "detect"), (Calibration, "measure_pairs"), (Screen, "_measure")]:
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, real=real, name=name, **k: done.add(name) or real(*a, **k))
     change_weight(other_detector := shutil.copytree(detector_folder, tmp_path / "detector"), "bbox")
     MODEL_CHANGES["output layer"](other_model := shutil.copytree(tiny_folder, tmp_path / "model"))
     usual = {"vlm": vlm, "samples": photos, "detector": partial(hime.Detector, detector_folder), "method": "nullu"}
-    words = {name: forms[1:] for name, forms in coco_vocabulary().synonyms.items()}
     for change, expected in [
-        ({}, {"detect", "fit", "_measure"}),
+        ({}, {"detect", "measure_pairs", "_measure"}),
         ({}, set()),
         ({"detector": partial(hime.Detector, other_detector)}, {"detect"}),  # which gives the same labels
-        ({"samples": [replace(sample, objects=frozenset({"kite"})) for sample in photos]}, {"fit", "_measure"}),
-        ({"vocabulary": Vocabulary(words | {"dog": ["doggo"]})}, {"fit", "_measure"}),
-        ({"vocabulary": Vocabulary(words | {"dog": ["pooch"]})}, {"fit", "_measure"}),
-        ({"vlm": hime.load(other_model)}, {"fit", "_measure"}),
+        ({"samples": [replace(sample, truthful="A bed.") for sample in photos]}, {"measure_pairs", "_measure"}),
+        ({"vlm": hime.load(other_model)}, {"measure_pairs", "_measure"}),
     ]:
         done.clear()
         assert "grounded" not in hime.calibrate(work=tmp_path / "work", **usual | change).methods
         assert done == expected, change
-
-
-def test_tuning_with_other_labels_screens_again(vlm, profile, held_out_file, tmp_path, monkeypatch, one_candidate):
-    photos = hime.read_dataset(held_out_file)[:2]
-    for samples in (photos, [replace(sample, objects=frozenset({"kite"})) for sample in photos]):
-        hime.tune(vlm, profile, samples, tmp_path)
-    first, second = map(json.loads, next(tmp_path.glob("*/screening.jsonl")).read_text().splitlines())
-    assert first["shift"] != second["shift"]
 
 
 def test_two_profiles_edits_are_two_arms_and_neither_is_scored_on_its_own_photos(vlm, profile, held_out_file, tmp_path):

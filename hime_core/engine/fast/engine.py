@@ -14,7 +14,7 @@ from hime_core.engine.fast.drafting import LONGEST_GUESS, drafted_greedy
 from hime_core.engine.fast.graphs import Recorder, recorder_for, replaying
 from hime_core.engine.fast.packing import PackedLayers
 from hime_core.engine.fast.prompts import Prompts
-from hime_core.engine.generate import Edits, Engine, OnText
+from hime_core.engine.generate import Adjust, Edits, Engine, OnText
 from hime_core.engine.inputs import Query
 from hime_core.engine.values import Generation
 
@@ -42,9 +42,10 @@ class FastEngine(Engine):
         num_beams: int,
         on_text: OnText = None,
         drafts: Sequence[Generation] = (),
+        adjust: Adjust = None,
     ) -> list[Generation]:
         prompts = Prompts(self.vlm.model, self.vlm.encoder, queries, max_new_tokens, num_beams)
-        return self._generate(prompts, edits, on_text, drafts)
+        return self._generate(prompts, edits, on_text, () if adjust else drafts, adjust)
 
     def generate_each(
         self, queries: Sequence[Query], edits: Edits, max_new_tokens: int, num_beams: int
@@ -55,7 +56,12 @@ class FastEngine(Engine):
         return (self._generate(prompts, [edit]) for edit in edits)
 
     def _generate(
-        self, prompts: Prompts, edits: Edits, on_text: OnText = None, drafts: Sequence[Generation] = ()
+        self,
+        prompts: Prompts,
+        edits: Edits,
+        on_text: OnText = None,
+        drafts: Sequence[Generation] = (),
+        adjust: Adjust = None,
     ) -> list[Generation]:
         recorder = self.recorder
         with self.vlm.editing(edits), torch.no_grad():
@@ -65,7 +71,8 @@ class FastEngine(Engine):
                 drafted = partial(drafted_greedy, [list(draft.tokens) for draft in drafts], inputs)
             width = 1 + LONGEST_GUESS * bool(drafted)
             with replaying(recorder, self.vlm.model, inputs, width) if recorder and not windowed else nullcontext():
-                return self.decode(inputs | {"custom_generate": drafted}, prompts.new_tokens, prompts.beams, on_text)
+                inputs |= {"custom_generate": drafted}
+                return self.decode(inputs, prompts.new_tokens, prompts.beams, on_text, adjust)
 
     @staticmethod
     def attend_and_reduce(query: Any, key: Any, value: Any, *masks_and_scale: Any, softcap: Any = None) -> Any:

@@ -1,158 +1,89 @@
-"""One natural-gradient step on `log H - recall_weight log T + VAGUE_WEIGHT log V`, cut to low rank."""
+"""The sums that `grounded` keeps, whose size does not depend on the photos, and the step that follows from them."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import math
 
-import numpy as np
 import torch
+from scipy.optimize import nnls
 
-from hime_core.analysis.object_mass import Mass, ObjectTokens
-from hime_core.analysis.svd import precise, top_singular
 from hime_core.common import distributed
 from hime_core.common.errors import HimeError
-from hime_core.common.progress import Bar
-from hime_core.data.datasets import Sample
-from hime_core.editing.edit import Edit, Subspace
-from hime_core.engine.forcing import finish_logits, teacher_force
-from hime_core.engine.inputs import Query
-from hime_core.engine.vlm import VLM
-from hime_core.models.hardware import free_bytes
-from hime_core.objects.vocabulary import Vocabulary
+from hime_core.editing.edit import HeadGains
 
-VAGUE_WEIGHT = 0.08
-DAMPING = 0.3  # of the mean eigenvalue
-_SHARE_OF_FREE_MEMORY = 0.7  # for the statistics; the rest is for a batch's activations
+KL = 0.08  # nats a token at strength 1, by the damped Fisher matrix
+DAMPING, OWN_DAMPING = 0.5, 0.05  # of the median diagonal entry, and of each gain's own
 
-
-def statistics_device(vlm: VLM) -> torch.device:
-    """The model's device if the statistics leave room to work there, or else main memory. Raises if neither will do."""
-    one = vlm.identity.depth * vlm.identity.width**2 * 4  # bytes of one matrix a layer
-    cpu = torch.device("cpu")
-    if vlm.device.type == "cuda" and 5 * one < _SHARE_OF_FREE_MEMORY * free_bytes(vlm.device):
-        device, needed = vlm.device, one
-    else:
-        device, needed = cpu, 6 * one
-    if needed > _SHARE_OF_FREE_MEMORY * (free := free_bytes(cpu)):
-        raise HimeError(
-            f"Fitting `grounded` needs about {needed / _SHARE_OF_FREE_MEMORY / 1e9:.1f} GB of main memory beside the "
-            f"model, and {free / 1e9:.1f} GB is free; use `hime fit --no-grounded` or `hime tune --method hime`."
-        )
-    return device
+FALSE = ("false_listed", "false_other")  # the objective is the mean of their logarithms
+# How far a count must rise, or if negative fall, as a share of the objective's fall. Any change to a model loses a
+# little of everything at second order, so a count that is only held level would get worse.
+MARGINS = {"true_listed": 0.85, "true_other": 0.25, "vague": -1.0, "repeated": -0.2, "ending": -1.6}
+HELD = ("entropy",)
+COUNTS = (*FALSE, *MARGINS, *HELD)
+LENGTHS = ("long", "short")
+_INERT = 1e-4  # of the mean diagonal entry; a gain that a norm undoes, as Qwen3's does a query's, lies far below
+_STRETCHES = (2, 32)  # tokens
 
 
 class Statistics:
-    """Five (width, width) matrices a layer, however many photos go in."""
+    """For each length of caption and each soft count, its sum and its gradient. Also the gains' Fisher matrix."""
 
-    def __init__(self, vlm: VLM, vocabulary: Vocabulary, captions: Sequence[str]) -> None:
-        self._vlm, self._tokens = vlm, ObjectTokens(vlm, vocabulary, captions)
-        shape = (vlm.identity.depth, vlm.identity.width, vlm.identity.width)
-        device = statistics_device(vlm)
-        self.moments = torch.zeros(len(Mass._fields), *shape, device=device)  # M_H, M_T, M_V
-        self.totals = torch.zeros(len(Mass._fields), device=vlm.device)  # H, T, V
-        self.covariance, self.fisher = torch.zeros(2, *shape, device=device)
-        self.positions = torch.zeros(2, device=vlm.device)  # in the covariance, and in the Fisher matrix
-        self._solved: dict[int, torch.Tensor] = {}  # by layer, the earlier rounds' gradient, in main memory
-        self._rounds = 0
+    def __init__(self, shape: tuple[int, int, int]) -> None:
+        self._shape, gains = shape, math.prod(shape)
+        self.sums = {
+            "counts": torch.zeros(len(LENGTHS), len(COUNTS), dtype=torch.float64),
+            "gradients": torch.zeros(len(LENGTHS), len(COUNTS), gains, dtype=torch.float64),
+            "fisher": torch.zeros(gains, gains, dtype=torch.float64),
+            "fisher_tokens": torch.zeros(1, dtype=torch.float64),
+        }
 
-    def add(
-        self,
-        queries: Sequence[Query],
-        captions: Sequence[str],
-        samples: Sequence[Sample],
-        weights: Sequence[float],
-        seeds: Sequence[int],
-        edit: Edit | None = None,
-    ) -> None:
-        """Read captions under `edit`. The first few, one for each of `seeds`, also count towards the vague words.
+    def add_count(self, length: str, name: str, count: float, gradient: torch.Tensor) -> None:
+        place = LENGTHS.index(length), COUNTS.index(name)
+        self.sums["counts"][place] += count
+        self.sums["gradients"][place] += gradient
 
-        The covariance and the Fisher matrix are the first round's, the latter from those few captions.
+    def add_sampled(self, gradient: torch.Tensor, prompt_tokens: int) -> None:
+        """Take the (tokens, gains) gradient of the log-probability of tokens that were sampled along one caption.
+
+        A gain acts at all tokens at once, so the exact estimate squares the sum over them. That has one sample a
+        caption, which is too few, and so it is averaged with estimates from stretches of tokens.
         """
-        vlm, tokens, head = self._vlm, self._tokens, self._vlm.model.get_output_embeddings()
-        dtype = torch.bfloat16 if vlm.model.dtype == torch.bfloat16 else torch.float32  # fp16 would overflow
-        unedited: list[torch.Tensor] = []  # each layer's down_proj output (rows, tokens, width), before the edit
-        outputs: list[torch.Tensor] = []  # and after it
+        prompt, reply = gradient[:prompt_tokens], gradient[prompt_tokens:]
+        fine, coarse = ([*prompt.split(8 * size), *reply.split(size)] for size in _STRETCHES)
+        samples = torch.stack([stretch.sum(0) for stretch in (*fine, *coarse, gradient)]).double()
+        self.sums["fisher"].addmm_(samples.T, samples, alpha=1 / 3)
+        self.sums["fisher_tokens"] += len(reply)
 
-        def keep_outputs(mask: torch.Tensor) -> ExitStack:
-            hooks = ExitStack()
-            for watch in (layer.mlp.down_proj.register_forward_hook for layer in vlm.layers):
-                hooks.enter_context(watch(lambda module, args, y: unedited.append(y.detach()), prepend=True))
-                hooks.enter_context(watch(lambda module, args, y: outputs.append(y.requires_grad_())))
-            return hooks
+    def absorb(self, other: "Statistics") -> None:
+        """Add the sums of every process's `other`."""
+        for name, total in other.sums.items():
+            distributed.all_reduce(total)
+            self.sums[name] += total
 
-        with vlm.editing([edit]), torch.enable_grad():
-            ids, mask, hidden = teacher_force(vlm, queries, captions, keep_outputs)
-            probs, slopes = _probabilities(vlm, hidden.detach())
-            if not probs.isfinite().all():
-                raise HimeError("The model gave probabilities that are not finite; load it in bf16 or fp32.")
-            # A log-probability's gradient is its token's row less the expected row, so no pass needs the whole head.
-            moved = hidden.float() - hidden.detach().float()
-            drift = (moved * ((probs * slopes).to(head.weight.dtype) @ head.weight)).sum(-1)
-            watched = probs[:, :, tokens.watched] * (
-                1 + moved @ head.weight[tokens.watched].float().T * slopes[:, :, tokens.watched] - drift[..., None]
+    def solve(self) -> HeadGains:
+        """The step that lowers false objects most for its KL divergence, and to first order keeps every guard."""
+        if not self.sums["counts"][:, : len(FALSE)].any():
+            raise HimeError(
+                "`grounded` found nothing to learn from: the model denies no noun of its own captions. Use more photos."
             )
-            ys = [output[mask].to(dtype) for output in unedited]
+        false = torch.stack([self._slope(name) for name in FALSE]).mean(0)
+        guards = [sign * self._slope(name) for name in HELD for sign in (1, -1)]  # none of these may rise
+        for name, margin in MARGINS.items():
+            slopes = [self._slope(name, length) for length in LENGTHS] if margin > 0 else [self._slope(name)]
+            guards += [-math.copysign(1, margin) * (slope + margin * false) for slope in slopes if slope.any()]
+        fisher = self.sums["fisher"] / self.sums["fisher_tokens"]
+        own = fisher.diagonal()
+        typical = own[own > _INERT * own.mean()].median()
+        root = torch.linalg.cholesky(fisher + (OWN_DAMPING * own + DAMPING * typical).diag())
+        # Once whitened, the step is the part of the gradient that no positive mix of the guards can cancel.
+        whitened = torch.linalg.solve_triangular(root, torch.stack([false, *guards], dim=1), upper=False)
+        weights = torch.from_numpy(nnls(whitened[:, 1:].numpy(), -whitened[:, 0].numpy())[0])
+        direction = -whitened[:, :1] - whitened[:, 1:] @ weights[:, None]
+        if not direction.norm() > 1e-6 * whitened[:, 0].norm():
+            raise HimeError("`grounded` found no change that spares the true objects. Use more photos.")
+        step = torch.linalg.solve_triangular(root.T, direction / direction.norm() * math.sqrt(2 * KL), upper=True)
+        changes = step.view(self._shape)
+        return HeadGains(changes.float(), (own.view(self._shape) * changes.square()).sum(1).sqrt().float())
 
-            def gradients(objective: torch.Tensor) -> list[torch.Tensor]:
-                return [g[mask].to(dtype) for g in torch.autograd.grad(objective, outputs, retain_graph=True)]
-
-            masses = [counts @ probs.new_tensor(weights) for counts in tokens.objects(watched, ids, mask, samples)]
-            if seeds:
-                masses.append(tokens.vague(watched[: len(seeds)], mask[: len(seeds)]))
-            for index, mass in enumerate(masses):
-                self.totals[index] += mass.detach()
-                _accumulate(self.moments[index], gradients(mass), ys)
-            if self._rounds:
-                return
-            _accumulate(self.covariance, ys, ys)
-            self.positions += torch.stack([mask.sum(), mask[: len(seeds)].sum()])
-            if seeds:
-                cumulative = probs[: len(seeds)].cumsum(-1)
-                draws = torch.tensor(np.array([np.random.default_rng(seed).random(ids.shape[1]) for seed in seeds]))
-                sampled = torch.searchsorted(cumulative, draws.to(cumulative)[..., None] * cumulative[..., -1:])
-                rise = (moved[: len(seeds)] * head.weight[sampled[..., 0]]).sum(-1)
-                log_probs = rise * slopes[: len(seeds)].gather(2, sampled)[..., 0] - drift[: len(seeds)]
-                fs = gradients(log_probs[mask[: len(seeds)]].sum())
-                _accumulate(self.fisher, fs, fs)
-
-    def solve(self, recall_weight: float, weight: float) -> Subspace:
-        """End a round, adding the other processes' statistics to these. Returns the directions of all rounds so far."""
-        metric = [] if self._rounds else [*self.covariance, *self.fisher, self.positions]
-        for sums in (*self.moments.flatten(0, 1), self.totals, *metric):
-            distributed.all_reduce(sums)
-        if not self._rounds and not self.totals[0] > 0:
-            raise HimeError("`grounded` found nothing to learn from: no object is known to be absent from any photo.")
-        scales, positions = (1 / self.totals.clamp(min=1e-12)).to(self.moments), self.positions.tolist()
-        layers = []
-        for layer in Bar(distributed.shard(range(len(self.fisher))), desc="Solving layers"):
-            m_h, m_t, m_v = precise(self.moments[:, layer] * scales[:, None, None], self._vlm.device)
-            whiten_in = _whitener(precise(self.covariance[layer] / positions[0], self._vlm.device))
-            whiten_out = _whitener(precise(self.fisher[layer] / positions[1], self._vlm.device))
-            gradient = weight * (m_h - recall_weight * m_t + VAGUE_WEIGHT * m_v)
-            if self._rounds:
-                gradient += self._solved[layer].to(gradient)
-            self._solved[layer] = gradient.float().cpu()
-            u, values, v = top_singular(whiten_out @ gradient @ whiten_in.T)
-            layers.append([part.cpu() for part in (v @ whiten_in, values, values[:, None] * u @ whiten_out)])
-        self.moments.zero_()
-        self.totals.zero_()
-        self._rounds += 1
-        return Subspace(*(torch.stack(part).float() for part in zip(*distributed.gather(layers), strict=True)))
-
-
-def _probabilities(vlm: VLM, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Next-token probabilities, and each logit's slope in the output layer's value: (rows, tokens, vocabulary)."""
-    raw = vlm.model.get_output_embeddings()(hidden).float().requires_grad_()
-    logits = finish_logits(vlm.model, raw)
-    return logits.detach().softmax(-1), torch.autograd.grad(logits.sum(), raw)[0]
-
-
-def _accumulate(sums: torch.Tensor, left: list[torch.Tensor], right: list[torch.Tensor]) -> None:
-    for total, a, b in zip(sums, left, right, strict=True):
-        total += (a.T @ b).to(total.device)
-
-
-def _whitener(matrix: torch.Tensor) -> torch.Tensor:
-    """`R`, such that `R^T R` is the damped matrix's inverse."""
-    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
-    root = torch.linalg.cholesky(matrix + DAMPING * matrix.diagonal().mean() * identity)
-    return torch.linalg.solve_triangular(root, identity, upper=False)
+    def _slope(self, name: str, length: str | None = None) -> torch.Tensor:
+        """The gradient of a count's logarithm, which is 0 for a count that never occurred."""
+        place = [LENGTHS.index(length)] if length else slice(None), COUNTS.index(name)
+        return self.sums["gradients"][place].sum(0) / self.sums["counts"][place].sum().clamp(min=1e-12)

@@ -1,0 +1,52 @@
+"""Many photos' comparisons, as a table for a spreadsheet and as one HTML file with thumbnails."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+
+from hime_core.common.files import staged
+from hime_core.common.text import encodable
+from hime_core.workflows.compare_all import ComparedPhoto, worst_first
+from hime_ui.markup import environment, thumbnail
+from hime_ui.wording import GROUPS
+
+_COLUMNS = ["image", *GROUPS, "original", "edited", "error"]
+_ENCODING = "utf-8-sig"  # Excel needs the byte order mark
+
+
+def write_table(path: Path, compared: Sequence[ComparedPhoto]) -> None:
+    with staged(path) as draft, draft.open("w", encoding=_ENCODING, newline="") as file:
+        table = csv.DictWriter(file, _COLUMNS, quoting=csv.QUOTE_ALL)
+        table.writeheader()
+        for photo in worst_first(compared):
+            row = {"image": str(photo.image), "error": photo.problem or ""}
+            if pair := photo.comparison:
+                row |= {name: ", ".join(objects) for name, objects in pair.summary().items()}
+                row |= {"original": pair.original.text, "edited": pair.edited.text}
+            table.writerow({name: _as_text(encodable(cell)) for name, cell in row.items()})
+
+
+def is_table(path: Path) -> bool:
+    """Whether a file has our columns and no others, so that a newer table may replace it."""
+    if not path.is_file():
+        return False
+    with path.open(encoding=_ENCODING, errors="replace") as file:
+        return next(csv.reader([file.readline(1024)]), None) == _COLUMNS
+
+
+def write_report(path: Path, compared: Sequence[ComparedPhoto], about: str) -> None:
+    """It is written as it is rendered, so only one thumbnail is in memory at a time."""
+    summaries = [photo.comparison.summary() for photo in compared if photo.comparison]
+    pieces = environment.get_template("photos.jinja").generate(
+        photos=worst_first(compared),
+        totals={name: sum(len(summary[name]) for summary in summaries) for name in GROUPS},
+        about=about,
+        thumbnail=thumbnail,
+    )
+    with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(map(encodable, pieces))
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts as a formula does."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
