@@ -167,7 +167,7 @@ class VLM:
     ) -> Iterator[list[Generation]]:
         """The answers to any number of queries under one edit after another, in batches that fit in memory."""
         check_decoding(max_new_tokens, num_beams)
-        rows, left = self.rows_that_fit(max(map(len, queries), default=0) + max_new_tokens, num_beams), list(edits)
+        rows, left = self._queries_that_fit(queries, max_new_tokens, num_beams), list(edits)
         while left:
             try:
                 if len(parts := slices(queries, rows)) == 1:
@@ -231,8 +231,11 @@ class VLM:
         return max(1, min(defaults.BATCH_SIZE, int(0.4 * free_bytes(self.device) / per_row)))
 
     def batches_that_fit(self, queries: Sequence[Query], max_new_tokens: int, num_beams: int) -> list[slice]:
-        rows = self.rows_that_fit(max(map(len, queries), default=0) + max_new_tokens, num_beams)
+        rows = self._queries_that_fit(queries, max_new_tokens, num_beams)
         return [slice(part[0], part[-1] + 1) for part in slices(range(len(queries)), rows)]
+
+    def _queries_that_fit(self, queries: Sequence[Query], max_new_tokens: int, num_beams: int) -> int:
+        return self.rows_that_fit(max(map(len, queries), default=0) + max_new_tokens, num_beams)
 
     @cached_property
     def _reply_lead(self) -> str:

@@ -23,6 +23,7 @@ from hime_core.objects.claims import Claim
 from hime_core.objects.vocabulary import Verdict, coco_vocabulary
 
 if TYPE_CHECKING:
+    from hime_core.engine.asking import Interview
     from hime_core.engine.vlm import VLM
     from hime_core.judging.detector import Detector
 
@@ -100,22 +101,15 @@ class Checker:
 
     def ask(self, image: ImageLike, claims: Sequence[Claim]) -> list[float]:
         """Each claim's confidence after the first step alone, which is quick and depends only on its noun."""
-        from hime_core.engine.asking import Interview
-
         if not claims:
             return []
-        interview, probes = Interview(self._vlm, image, self._persist), self.calibration.probes
-        answers = signals.answers(interview, claims, probes.question if probes else None)
-        return [sigmoid(Evidence(answer).log_odds(self.calibration)) for answer in answers]
+        return [sigmoid(found.log_odds(self.calibration)) for found in self._first_step(image, claims)[1]]
 
     def examine(self, image: ImageLike, claims: Sequence[Claim]) -> list[Evidence]:
-        from hime_core.engine.asking import Interview
-
         if not claims:
             return []
-        interview, probes = Interview(self._vlm, image, self._persist), self.calibration.probes
-        found = [Evidence(a) for a in signals.answers(interview, claims, probes.question if probes else None)]
-        if probes:
+        interview, found = self._first_step(image, claims)
+        if probes := self.calibration.probes:
             doubted = self._doubted(found)
             readings = signals.readings(interview, [claims[n] for n in doubted], probes.sentence)
             for n, reading in zip(doubted, readings, strict=True):
@@ -127,6 +121,12 @@ class Checker:
             for n in doubted:
                 found[n] = replace(found[n], detected=seen.scores.get(claims[n].object))
         return found
+
+    def _first_step(self, image: ImageLike, claims: Sequence[Claim]) -> tuple["Interview", list[Evidence]]:
+        from hime_core.engine.asking import Interview
+
+        interview, probes = Interview(self._vlm, image, self._persist), self.calibration.probes
+        return interview, [Evidence(a) for a in signals.answers(interview, claims, probes.question if probes else None)]
 
     def _doubted(self, found: Sequence[Evidence]) -> list[int]:
         """Each claim's own evidence decides, so that its finding is the same in any batch."""

@@ -147,9 +147,8 @@ class CompareTab:
             for update in self._serve(session, request, photo):
                 if session.request is request:
                     yield update
-        if (
-            session.request is None and session.refusal
-        ):  # an update that was already on its way may have covered the message
+        if session.request is None and session.refusal:
+            # An update that was already on its way may have covered the message.
             yield self._refused(session)
         elif served is None:
             yield gr.skip()
