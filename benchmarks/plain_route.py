@@ -12,6 +12,7 @@ from hime_core import VLM, Edit, Sample
 from hime_core.editing.edit import Gains
 from hime_core.engine.hooks import linear_map
 from hime_core.engine.values import Decoding
+from hime_core.models.loading import load_model
 
 
 class PlainRoute:
@@ -19,7 +20,8 @@ class PlainRoute:
 
     def __init__(self, vlm: VLM, decoding: Decoding) -> None:
         self.decoding = decoding
-        self.original, self.edited = vlm.model, copy.deepcopy(vlm.model)
+        self.original = load_model(vlm.name, vlm.quantize, vlm.device, vlm.model.dtype, narrow=False)[0]
+        self.edited = copy.deepcopy(self.original)
         self._processor, self._image_settings = vlm.processor, vlm.identity.image_settings
 
     def _inputs(self, photo: Path, caption: str = "") -> Any:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from hime_core.workflows.check import check_all as check_all
     from hime_core.workflows.compare import compare as compare
     from hime_core.workflows.compare_all import compare_all as compare_all
+    from hime_core.workflows.explain import explain as explain
     from hime_core.workflows.export import export as export
     from hime_core.workflows.fit import fit as fit
     from hime_core.workflows.tune import tune as tune
@@ -52,6 +53,7 @@ _HOMES = {
     "compare_all": "workflows.compare_all",
     "direction_words": "analysis.inspection",
     "evaluate": "evaluation.runner",
+    "explain": "workflows.explain",
     "export": "workflows.export",
     "fit": "workflows.fit",
     "load": "engine.vlm",

@@ -9,54 +9,24 @@ import plotly.graph_objects as go
 
 from hime_core.analysis.his import BINS, PairScores, complement
 from hime_core.editing.edit import HeadGains
-from hime_core.editing.settings import Setting
+from hime_core.editing.settings import PairStyle, Setting
 from hime_core.profile import Profile
-from hime_ui.chart_style import BLUE, GREEN, GREY, ORANGE, RED, chart
+from hime_ui.chart_style import GREEN, GREY, ORANGE, RED, chart
 
 _SCIENTIFIC = {"exponentformat": "power", "rangemode": "tozero"}
 
 
-def his_chart(profile: Profile, setting: Setting, height: int = 320) -> go.Figure:
-    scores, strengths = profile.scores[setting.pairs or profile.pair_styles[0]], profile.strengths(setting).tolist()
-    layers, (start, stop) = list(range(profile.model.depth)), setting.layers
-    band = go.Scatter(
-        x=layers + layers[::-1],
-        y=[*scores.high.tolist(), *scores.low.tolist()[::-1]],
-        name="95% interval",
-        mode="none",
-        fill="toself",
-        fillcolor="rgba(59, 130, 246, 0.18)",
-        hoverinfo="skip",
-        yaxis="y2",
-    )
-    line = go.Scatter(x=layers, y=scores.his.tolist(), name="HIS", mode="lines+markers", line_color=BLUE, yaxis="y2")
-    weights = profile.strengths(setting.but(layers=(0, len(layers)), strength=1)).tolist()  # for his_chart.js
-    bars = go.Bar(x=layers, y=strengths, customdata=weights, name="Strength", marker_color=ORANGE, opacity=0.45)
-    shade = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "x0": start - 0.5, "x1": stop - 0.5}
-    return chart(
-        [band, line, bars],
-        "HIS; editing layers %{meta.first} to %{meta.last} with k = %{meta.k}",
-        "Layer",
-        "Strength",
-        height,
-        yaxis={"side": "right", "rangemode": "tozero", "autorangeoptions": {"include": 1}},
-        meta={"k": setting.k, "first": start, "last": stop - 1},
-        # The second axis is drawn on top, so it is the one with the line.
-        yaxis2={"title": f"HIS, {setting.pairs} pairs", "overlaying": "y", "showgrid": False, "automargin": True}
-        | {**_SCIENTIFIC, "tickmode": "auto"},
-        shapes=[{**shade, "fillcolor": GREY, "opacity": 0.15, "line_width": 0, "layer": "below"}],
-    )
-
-
-def overlay_chart(profiles: Sequence[Profile]) -> go.Figure:
+def overlay_chart(profiles: Sequence[Profile], style: PairStyle | None) -> go.Figure:
+    """A profile that has no pairs of this style is shown with its first."""
+    styles = [style if style and style in profile.scores else profile.pair_styles[0] for profile in profiles]
     lines = [
         go.Scatter(
             x=np.linspace(0, 1, profile.model.depth).tolist(),
-            y=(1 - complement(profile.his)).tolist(),
-            name=escape(f"{Path(profile.model.name).name}, {profile.pair_styles[0]} pairs"),
+            y=(1 - complement(profile.scores[own].his)).tolist(),
+            name=escape(f"{Path(profile.model.name).name}, {own} pairs"),
             mode="lines+markers",
         )
-        for profile in profiles
+        for profile, own in zip(profiles, styles, strict=True)
     ]
     return chart(lines, "Models side by side", "Relative depth", "HIS, scaled to 0-1", showlegend=True)
 
@@ -83,6 +53,7 @@ def pair_chart(pair: PairScores) -> go.Figure:
 
 
 def histogram_chart(pair: PairScores, layer: int) -> go.Figure:
+    layer = min(layer, len(pair.his) - 1)
     centres = ((np.arange(BINS) + 0.5) / BINS).tolist()
     sides = [("Truthful", pair.truthful, GREEN, "solid"), ("Hallucinated", pair.hallucinated, RED, "dot")]
     lines = [

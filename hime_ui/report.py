@@ -1,6 +1,5 @@
 """A run's report: one HTML file that needs no network."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import plotly.graph_objects as go
@@ -16,7 +15,8 @@ from hime_ui.markup import environment, thumbnail
 ILLUSTRATED = 24  # fixed photos, and broken ones, that an arm shows as pictures; the rest are text only
 
 
-def render_report(results: Results, photos: Mapping[str, Path]) -> str:
+def render_report(results: Results, folder: Path | None) -> str:
+    """With the folder of its run, it has pictures."""
     shown = {
         image_id
         for arm in results.arms
@@ -30,7 +30,7 @@ def render_report(results: Results, photos: Mapping[str, Path]) -> str:
             (arm, _drawn(charts.invented_chart(results, arm), charts.lost_chart(arm)))
             for arm in results.arms[1:] or results.arms
         ],
-        thumbnails={image_id: thumbnail(photos[image_id]) for image_id in shown & photos.keys()},
+        thumbnails={key: thumbnail(photo) for key, photo in run_photos(folder, shown).items()} if folder else {},
         illustrated=ILLUSTRATED,
         plotly_js=Markup(get_plotlyjs()),
     )
@@ -45,7 +45,7 @@ def is_report(path: Path) -> bool:
 
 
 def write_run_report(results: Results, folder: Path) -> Path:
-    write_text(folder / "report.html", render_report(results, run_photos(folder)))
+    write_text(folder / "report.html", render_report(results, folder))
     return folder / "report.html"
 
 

@@ -1,12 +1,20 @@
 """How verdicts and numbers are written, alike on the terminal, the page and the report."""
 
+from collections.abc import Mapping
+from math import ceil
+
 from hime_core.editing.provenance import Measurement, Provenance, Tuned
-from hime_core.evaluation.intervals import Difference
+from hime_core.evaluation.intervals import MIN_PHOTOS, TOO_FEW, Difference
+from hime_core.evaluation.results import ArmScores, Results
 from hime_core.judging.checker import shipped_calibration
 from hime_core.methods import label
 
 SIGNS = {"present": "✓", "hallucinated": "✗", "unsure": "?"}
 NOTHING_CLAIMED = "No object was found in this text. Only English is understood."
+CHAIR_TERMS = (
+    "CHAIRs is the percentage of captions that name an absent object of COCO's 80 categories, and CHAIRi the "
+    "percentage of such mentions that are absent. Recall is the percentage of the objects in the photos that are named."
+)
 # The groups of a comparison's summary, each with its verdict. Those in doubt are shown only if they hold anything.
 GROUPS = {
     "invented_removed": ("Invented objects removed", "hallucinated"),
@@ -30,11 +38,15 @@ def percent(probability: float | None) -> str:
 
 
 def interval(difference: Difference) -> str:
+    if difference.verdict == TOO_FEW:
+        return f"{difference.change:+.1f}"
     return f"{difference.change:+.1f} [{difference.low:+.1f}, {difference.high:+.1f}]"
 
 
 def effect(measured: Measurement) -> str:
     """One sentence, in which the hallucination scores never stand alone."""
+    if measured.photos < MIN_PHOTOS:
+        return f"On {measured.photos} tuning photos its effect cannot be measured; that takes {MIN_PHOTOS} at least."
     titles = {
         "chair_s": "CHAIRs",
         "chair_i": "CHAIRi",
@@ -50,6 +62,48 @@ def effect(measured: Measurement) -> str:
         if name in measured.edited
     )
     return f"On {measured.photos} tuning photos at {measured.tokens} tokens: {changes}. Verdict: {measured.verdict}."
+
+
+def change(measured: Measurement) -> str:
+    """The effect in everyday words, as changes from the original."""
+    if measured.photos < MIN_PHOTOS:
+        return effect(measured)
+    where = f"On {measured.photos} tuning photos at {measured.tokens} tokens"
+    return f"{where}, this setting changed {_changes(measured.original, measured.edited)}."
+
+
+def average(results: Results, arm: ArmScores) -> str:
+    method = arm.setting.method if arm.setting else arm.name
+    return f"Over {results.photos} test photos, {method} changed {_changes(results.arms[0].scores, arm.scores)}."
+
+
+def _changes(before: Mapping[str, float | None], after: Mapping[str, float | None]) -> str:
+    titles = {
+        "chair_s": "the share of captions that invent a common object (CHAIRs)",
+        "denied": "invented objects",
+        "other_denied": "other invented objects",
+        "recall_without_person": "true objects found",
+        "confirmed": "true objects found",
+        "words": "length",
+        "repetition": "repetition",
+    }
+    *first, last = [
+        f"{title} by {(after[name] or 0) / start - 1:+.0%}"
+        for name, title in titles.items()
+        if (start := before.get(name))
+    ] or ["nothing that was measured"]
+    return (
+        (f"{', '.join(first)} and {last}" if first else last)
+        .replace("-0%", "0%")
+        .replace("+0%", "0%")
+        .replace("-", "−")
+    )
+
+
+def time_left(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"about {ceil(seconds)} s left" if seconds < 90 else f"about {round(seconds / 60)} min left"
 
 
 def outcome(tuned: Tuned) -> str:
@@ -72,3 +126,11 @@ def marks_outcome(provenance: Provenance) -> str:
 
 def left_out(problems: list[str]) -> str:
     return f" Photos left out: {len(problems)}. {' '.join(problems[:3])}" if problems else ""
+
+
+def chances(word: str, probability: dict[str, float], edit: str = "the edit") -> str:
+    edited = f" and {probability['edited']:.1%} under {edit}" if "edited" in probability else ""
+    return f'The chance of writing "{word}" at this point is {probability["original"]:.1%} in the original{edited}.'
+
+
+NO_MAP = "There is no map, since it is not known which part of the photo each of this model's image tokens stands for."

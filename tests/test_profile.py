@@ -84,7 +84,7 @@ def test_every_method_is_fitted_without_labels_and_only_grounded_gains_from_them
 
 
 def test_the_shipped_profiles_are_small_and_take_a_k_of_32_for_every_method_and_layer():
-    assert sum(path.stat().st_size for path in shipped_profiles()) <= 22e6
+    assert sum(path.stat().st_size for path in shipped_profiles()) <= 15e6
     shipped = {model.name: hime.Profile.load(path) for path, model in shipped_profiles().items()}
     assert set(shipped) == {f"HuggingFaceTB/SmolVLM-{size}-Instruct" for size in ("256M", "500M")}
     for fitted in shipped.values():

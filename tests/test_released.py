@@ -44,7 +44,7 @@ def test_a_released_run_opens_whole():
     profile = hime.Profile.load(RELEASED / "profile.safetensors")
     for arm in Manifest.load(run).arms.values():
         assert profile.edit(**dict(arm.setting)).digest == arm.digest, "or the run could not be resumed"
-    assert results.arms[2].name in render_report(results, {})
+    assert results.arms[2].name in render_report(results, None)
 
 
 @pytest.mark.parametrize("same_model", [True, False])

@@ -17,11 +17,12 @@ from hime_core.common import defaults, distributed
 from hime_core.common.errors import HimeError
 from hime_core.common.journal import Journal
 from hime_core.common.keys import work_key
-from hime_core.common.progress import Bar, batches
+from hime_core.common.progress import Bar, batches, portion
 from hime_core.data.datasets import Sample
 from hime_core.data.pairs import Pair, PairBuilder
 from hime_core.editing.edit import Edit, Subspace
 from hime_core.editing.settings import PairStyle
+from hime_core.engine.arms import Arm, answer
 from hime_core.engine.inputs import Query, prompts_for
 from hime_core.engine.values import Generation, PhotoPrompt
 from hime_core.engine.vlm import VLM
@@ -71,7 +72,7 @@ class Calibration:
             journal = Journal(self.work / f"answers-{key}.jsonl")
         replies = [line["tokens"] for line in journal.read()] if journal else []
         for batch in batches(prompts[len(replies) :], defaults.BATCH_SIZE * distributed.world_size(), "Captioning"):
-            own = next(vlm.answer(vlm.encode_all(distributed.shard(batch)), [edit], tokens), [])
+            (own,) = answer(vlm, distributed.shard(batch), [Arm("", edit)], tokens, 1)
             replies += (new := distributed.gather([generation.tokens for generation in own]))
             if journal:
                 journal.append({"tokens": ids} for ids in new)
@@ -82,14 +83,14 @@ class Calibration:
     def measure_pairs(self, style: PairStyle, limit: int | None) -> int:
         """Add one style's HIS and directions, from at most `limit` pairs. Returns how many pairs there were."""
         vlm = self.vlm
-        pairs = sorted(
-            self._pairs(style, limit)[:limit], key=lambda item: len(item[1].hallucinated)
-        )  # for less padding
+        building = 0.7 if style == "own" else 0  # of the time
+        with portion(building):  # sorted for less padding
+            pairs = sorted(self._pairs(style, limit)[:limit], key=lambda item: len(item[1].hallucinated))
         longest = max(len(vlm.answer_ids(text)) for _, pair in pairs for text in pair)
         rows, share = rows_to_capture(vlm, longest + len(self.queries([pairs[-1][0]])[0])), distributed.shard(pairs)
         captured = []
         with closing(vlm.encode_each(prompts_for([sample for sample, _ in share], self.prompt))) as queries:
-            for batch in batches(share, rows, f"Capturing {style} pairs"):
+            for batch in batches(share, rows, f"Capturing {style} pairs", 1 - building):
                 sides = zip(*(pair for _, pair in batch), strict=True)
                 true, false = capture(vlm, list(islice(queries, len(batch))), *sides)
                 captured.append((true.counts, false.counts, true.features - false.features))

@@ -1,5 +1,6 @@
 """The Hallucination Insensitivity Score: how far apart two kinds of caption put a layer's attention."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ class LayerScores(NamedTuple):
     high: Array
 
 
-class PairScores(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class PairScores:
     his: Array  # (layers,)
     truthful: Array  # (layers, bins), each a distribution
     hallucinated: Array

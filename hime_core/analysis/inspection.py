@@ -8,6 +8,7 @@ from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.data.images import ImageLike
 from hime_core.engine.vlm import VLM
+from hime_core.objects.lexicon import is_word, visible_noun
 
 
 def pair_scores(
@@ -24,11 +25,17 @@ def pair_scores(
 
 @torch.no_grad()
 def direction_words(vlm: VLM, directions: torch.Tensor, count: int = 6) -> list[tuple[list[str], list[str]]]:
-    """For each direction, the tokens at its two ends under the output embedding."""
+    """For each direction, the whole words at its two ends under the output embedding."""
     with vlm.editing():
         logits = vlm.model.get_output_embeddings()(vlm.decoder.norm(directions.to(vlm.device, vlm.model.dtype)))
 
     def words(scores: torch.Tensor) -> list[str]:
-        return [vlm.tokenizer.decode([token]).strip() or "(space)" for token in scores.topk(count).indices.tolist()]
+        texts = (vlm.tokenizer.decode([token]).strip().lower() for token in scores.argsort(descending=True).tolist())
+        found: dict[str, str] = {}
+        for text in filter(is_word, texts):
+            found.setdefault(visible_noun(text) or text, text)
+            if len(found) == count:
+                break
+        return list(found.values())
 
     return [(words(row), words(-row)) for row in logits[:, : len(vlm.tokenizer)]]

@@ -38,5 +38,7 @@ def first_line(error: BaseException) -> str:
         problem = error.errors()[0]
         field = ".".join(str(part) for part in problem["loc"])
         reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing":
+            return f"the field `{field}` is missing"
         return f"{field}: {reason}" if field else reason
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

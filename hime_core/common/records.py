@@ -7,6 +7,7 @@ import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
+from mimetypes import guess_type
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -85,6 +86,8 @@ def read_text(path: PathLike) -> str:
         require_within_limit(len(data), path)
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
+        if (guess_type(Path(path).name)[0] or "").startswith("image/"):
+            raise HimeError(f"{path} is a photo, where a text file was expected.") from None
         line = error.object.count(b"\n", 0, error.start) + 1
         raise HimeError(f"{path}, line {line}: this is not Unicode text; save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:

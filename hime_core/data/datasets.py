@@ -29,6 +29,7 @@ class Sample:
     hallucinated: str | None = None
     private: bool = False  # nothing derived from the photo may be cached on disk
     where: str = field(default="", compare=False)
+    labelled_by: str | None = field(default=None, compare=False)  # the detector, if the labels are not people's
 
 
 class _Line(BaseModel):
@@ -36,6 +37,7 @@ class _Line(BaseModel):
     image_id: Id | None = None
     objects: list[Prose] | None = None
     unsure: list[str] = []
+    labelled_by: str | None = None
     captions: list[Prose] | None = None
     truthful: Prose | None = Field(None, validation_alias=AliasChoices("truthful", "value"))
     hallucinated: Prose | None = Field(None, validation_alias=AliasChoices("hallucinated", "h_value", "h_caption"))
@@ -183,6 +185,7 @@ def _line_sample(record: Record, vocabulary: Vocabulary) -> Sample:
         truthful=line.truthful,
         hallucinated=line.hallucinated,
         where=record.where,
+        labelled_by=line.labelled_by,
     )
 
 

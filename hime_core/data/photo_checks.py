@@ -29,7 +29,7 @@ class CheckedPhotos(NamedTuple):
 def check_photos(photos: Iterable[Path]) -> CheckedPhotos:
     found: dict[Path, PhotoHashes | str] = {}
     with ThreadPoolExecutor(THREADS) as pool:
-        for batch in batches(list(dict.fromkeys(photos)), 64, "Checking photos"):
+        for batch in batches(list(dict.fromkeys(photos)), 64, "Checking photos", share=0):
             found |= zip(batch, pool.map(lambda path: _examine(path, file_digest(path)), batch), strict=True)
     problems = [result for result in found.values() if isinstance(result, str)]
     if problems and len(problems) == len(found):

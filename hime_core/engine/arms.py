@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from hime_core.common.keys import work_key
+from hime_core.common.progress import portion
 from hime_core.editing.edit import Edit
 from hime_core.engine.values import Generation, PhotoPrompt
 
@@ -44,15 +45,23 @@ class Arm:
 
 
 ORIGINAL = Arm("original")
+_TOKENS_A_LOOK = 150  # that a batch writes in about the time that the vision tower takes
 
 
 def answer(
     vlm: "VLM", prompts: Sequence[PhotoPrompt], arms: Sequence[Arm], max_new_tokens: int, num_beams: int
 ) -> Iterator[list[Generation]]:
     """The answers to all the prompts under one arm after another."""
+    looking = _TOKENS_A_LOOK / (_TOKENS_A_LOOK + len(arms) * max_new_tokens)
+    with portion(looking):
+        queries = vlm.encode_all(prompts)
     for decoder, group in groupby(arms, lambda arm: arm.decoder):
         edits = [arm.edit for arm in group]
         if decoder is None:
-            yield from vlm.answer(vlm.encode_all(prompts), edits, max_new_tokens, num_beams)
+            written = vlm.answer(queries, edits, max_new_tokens, num_beams)
         else:
-            yield from (decoder.generate(vlm, prompts, edit, max_new_tokens, num_beams) for edit in edits)
+            written = (decoder.generate(vlm, prompts, edit, max_new_tokens, num_beams) for edit in edits)
+        for _ in edits:
+            with portion((1 - looking) / len(arms)):
+                answers = next(written)
+            yield answers

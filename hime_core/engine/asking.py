@@ -28,7 +28,7 @@ class Interview:
     def __init__(self, vlm: VLM, image: ImageLike, persist: bool = False) -> None:
         self._vlm, self._encode = vlm, partial(vlm.encode, image, persist=persist)
         self._query, ids = self._encode(PROMPT), vlm.encoder.text_ids(PROMPT)
-        self._head = ids[: _shared_length([ids, vlm.encoder.text_ids("?")])]  # the tokens before a prompt's own words
+        self._head = ids[: shared_length([ids, vlm.encoder.text_ids("?")])]  # the tokens before a prompt's own words
         self._tail = ids[len(self._head) :]
         self._photo: dict[int | None, Prefix] = {}  # by the deepest layer that has run; None is all of them
 
@@ -39,7 +39,7 @@ class Interview:
             return []
         vlm, head = self._vlm, self._vlm.model.get_output_embeddings()
         yes, no = (vlm.answer_ids(word) for word in ("Yes", "No"))
-        alike = _shared_length([yes, no])  # a tokeniser may start both words with a space of its own
+        alike = shared_length([yes, no])  # a tokeniser may start both words with a space of its own
         words = [yes[alike], no[alike]]
         states = self._states([(question, yes[:alike]) for question in questions], ())[:, 0]
         with vlm.editing():  # in fp32, since 16 bits would round a logit to the nearest eighth
@@ -105,7 +105,7 @@ class Interview:
             yield outputs
 
 
-def _shared_length(rows: Sequence[Sequence[int]]) -> int:
+def shared_length(rows: Sequence[Sequence[int]]) -> int:
     """How many tokens all rows start with, leaving each at least one."""
     columns = zip(*(row[:-1] for row in rows), strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))

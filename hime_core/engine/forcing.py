@@ -79,6 +79,14 @@ def branch(cache: Any) -> Any:
     return copied
 
 
+def rewound(prefix: Prefix, length: int) -> Prefix:
+    """The state after the first `length` tokens, if only text follows them."""
+    cache, later = branch(prefix.cache), max(0, prefix.mask.shape[1] - length)
+    if later:
+        cache.crop(-later)
+    return Prefix(cache, prefix.mask[:, :length], prefix.last_position - later)
+
+
 def logits(vlm: VLM, hidden: torch.Tensor) -> torch.Tensor:
     """From final states (rows, tokens, width) to the model's logits (rows, tokens, vocabulary), in fp32."""
     return finish_logits(vlm.model, vlm.model.get_output_embeddings()(hidden).float())

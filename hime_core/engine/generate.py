@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hime_core.common.progress import heartbeat
+from hime_core.common.progress import advance
 from hime_core.editing.edit import Edit
 from hime_core.engine.attention_maps import attend_and_reduce
 from hime_core.engine.inputs import Query
@@ -59,11 +59,10 @@ class Engine:
 
         def report(ids: torch.Tensor, scores: Any, **unused: Any) -> torch.Tensor:
             """Stops nothing: a stopping criterion is the one callback that sees every row's tokens."""
+            advance((ids.shape[1] - start) / max_new_tokens)
             if on_text:  # under beam search, each row's best candidate so far
                 texts = tokenizer.batch_decode(ids[:: len(ids) // rows, start:], skip_special_tokens=True)
                 on_text([text.strip() for text in texts])
-            else:
-                heartbeat()
             return ids.new_zeros(len(ids), dtype=torch.bool)
 
         options = {"max_new_tokens": max_new_tokens, "num_beams": num_beams, "stopping_criteria": [report]}

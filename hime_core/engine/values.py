@@ -3,12 +3,15 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.data.images import ImageLike
+
+_TOKENS_A_STRETCH = 16
 
 
 class PhotoPrompt(NamedTuple):
@@ -56,8 +59,13 @@ class Generation:
     def of(cls, ids: Sequence[int], tokenizer: Any, end_tokens: Sequence[int]) -> "Generation":
         """From the ids after a prompt, which may go on past an end token with padding."""
         length = next((index for index, token in enumerate(ids) if token in end_tokens), len(ids))
-        openings = tokenizer.batch_decode([ids[:end] for end in range(length + 1)], skip_special_tokens=True)
-        text = openings[-1].strip()
-        ends = [min(len(opening.lstrip().rstrip("\ufffd")), len(text)) for opening in openings[:-1]] + [len(text)]
-        offsets = tuple(pairwise(accumulate(ends, max)))
+        decode = partial(tokenizer.decode, skip_special_tokens=True)
+        whole = decode(ids[:length])
+        text, ends = whole.strip(), []
+        for start in range(0, length, _TOKENS_A_STRETCH):  # decoding every opening whole would take quadratic time
+            back = max(0, start - _TOKENS_A_STRETCH)
+            skipped = len(decode(ids[:start])) - len(decode(ids[back:start])) - (len(whole) - len(whole.lstrip()))
+            for end in range(start, min(start + _TOKENS_A_STRETCH, length)):
+                ends.append(min(max(0, skipped + len(decode(ids[back:end]).rstrip("\ufffd"))), len(text)))
+        offsets = tuple(pairwise(accumulate([*ends, len(text)], max)))
         return cls(text, tuple(ids[:length]), offsets, "end" if length < len(ids) else "limit")

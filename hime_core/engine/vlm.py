@@ -15,7 +15,7 @@ from hime_core.common import defaults
 from hime_core.common.errors import explained, first_line, is_out_of_memory, log
 from hime_core.common.files import PathLike
 from hime_core.common.keys import work_key
-from hime_core.common.progress import batches, slices
+from hime_core.common.progress import advance, batches, slices
 from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit
 from hime_core.editing.provenance import ModelIdentity
@@ -49,7 +49,7 @@ def load(
         device: By default the best that there is.
         dtype: By default the one that is fast on that device.
     """
-    return VLM(*load_model(model, quantize, device, dtype), quantize, tiled)
+    return VLM(*load_model(model, quantize, device, dtype, narrow=_wants_speed()), quantize, tiled)
 
 
 class VLM:
@@ -135,7 +135,12 @@ class VLM:
         return self.encode_all([PhotoPrompt(image, prompt, persist)])[0]
 
     def encode_all(self, prompts: Sequence[PhotoPrompt]) -> list[Query]:
-        return list(self.encode_each(prompts))
+        queries = []
+        for query in self.encode_each(prompts):
+            queries.append(query)
+            if len(prompts) > 1:
+                advance(len(queries) / len(prompts))
+        return queries
 
     def encode_each(self, prompts: Sequence[PhotoPrompt]) -> Generator[Query]:
         return self.encoder.encode(prompts, self.editing)
@@ -246,8 +251,12 @@ class VLM:
         return "" if opening[-1].isspace() or adds_space else " "
 
 
+def _wants_speed() -> bool:
+    return os.environ.get("HIME_FAST") != "0"
+
+
 def _best_engine(vlm: VLM) -> Engine:
-    if os.environ.get("HIME_FAST") != "0":
+    if _wants_speed():
         try:
             from hime_core.engine.fast.engine import FastEngine
 

@@ -83,6 +83,8 @@ class Chair(KeyedBenchmark):
         self._samples, self._vocabulary = {s.image_id: s for s in samples}, vocabulary or coco_vocabulary()
         self._captions: dict[tuple[str, str], Caption] = {}
         self.details = {"vocabulary": self._vocabulary.name, "unfinished last sentence": "kept"}
+        if detectors := sorted({sample.labelled_by for sample in samples if sample.labelled_by}):
+            self.details["labels"] = f"not people's, but made by {' and '.join(detectors)}"
         self._any_noun = any_noun
         self._nouns: VerifiedNouns | None = None
 

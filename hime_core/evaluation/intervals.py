@@ -83,3 +83,13 @@ def _verdict(low: float, high: float, metric: Metric) -> str:
     if metric.better == 0:
         return "higher" if low > 0 else "lower"
     return BETTER if low * metric.better > 0 else WORSE
+
+
+def win_rate(wins: int, losses: int) -> tuple[float, float, float] | None:
+    """The share of decided trials that were won, and its 95% Wilson interval."""
+    from scipy.stats import binomtest
+
+    if not wins + losses:
+        return None
+    low, high = binomtest(wins, wins + losses).proportion_ci(method="wilson")
+    return wins / (wins + losses), float(low), float(high)

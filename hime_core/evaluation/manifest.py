@@ -1,6 +1,7 @@
 """The contents of a run folder's `manifest.json`: everything that its answers depend on."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 
 from hime_core.common.errors import HimeError
 from hime_core.common.files import write_text
+from hime_core.common.keys import file_digest
 from hime_core.common.records import FileName, read_records
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.editing.settings import Setting
@@ -84,7 +86,8 @@ def other_run(folder: Path, differences: list[str]) -> HimeError:
     return HimeError(f"{folder} holds a run that differs in: {', '.join(differences)}. Name a new folder.")
 
 
-def run_photos(folder: Path) -> dict[str, Path]:
-    """The photos of a run that are still where they were."""
+def run_photos(folder: Path, image_ids: Iterable[str]) -> dict[str, Path]:
+    """Those of these photos of a run that are still where they were, and as they were."""
     photos = Manifest.load(folder).photos if (folder / MANIFEST).is_file() else {}
-    return {image_id: path for image_id, photo in photos.items() if (path := Path(photo.path)).is_file()}
+    paths = {image_id: Path(photos[image_id].path) for image_id in image_ids if image_id in photos}
+    return {key: path for key, path in paths.items() if path.is_file() and file_digest(path) == photos[key].digest}

@@ -14,7 +14,7 @@ from hime_core.common import defaults, distributed
 from hime_core.common.errors import HimeError
 from hime_core.common.files import PathLike, write_text
 from hime_core.common.journal import Journal
-from hime_core.common.progress import Bar, slices
+from hime_core.common.progress import Bar, portion, slices
 from hime_core.data.images import look_alike
 from hime_core.data.photo_checks import CheckedPhotos, check_photos
 from hime_core.editing.edit import Edit
@@ -29,6 +29,7 @@ from hime_core.judging.checker import Checker
 from hime_core.profile import Profile
 
 _ASKED_AGAIN, _OPENING_WORDS = 16, 16
+_ANSWERING_SHARE = 0.8  # of a run's time; the rest is for checking nouns
 
 
 def evaluate(
@@ -90,22 +91,25 @@ def evaluate(
         def missing(questions: Sequence[Question], arm: str) -> list[Question]:
             return [question for question in questions if question.id not in answers[arm]]
 
-        with Bar(total=sum(len(missing(benchmark.questions, name)) for name in arms), desc="Answering") as bar:
+        total = sum(len(missing(benchmark.questions, name)) for name in arms)
+        with Bar(total=total, desc="Answering") as bar, portion(_ANSWERING_SHARE):
             for batch in slices(benchmark.questions, batch_size * distributed.world_size()):
                 lacking = {name: missing(distributed.shard(batch), name) for name in arms}
                 for todo, names in groupby(arms, lacking.__getitem__):
                     alike = {name: arms[name] for name in names}
-                    written = answer(vlm, [q.photo_prompt for q in todo], list(alike.values()), tokens, num_beams)
-                    for name, texts in zip(alike, written, strict=True):
-                        new = dict(distributed.gather([(q.id, g.text) for q, g in zip(todo, texts, strict=True)]))
-                        Journal(out / ANSWERS).append({"arm": name, "id": key, "text": t} for key, t in new.items())
-                        answers[name] |= new
-                        bar.update(len(new))
+                    with portion(len(todo) * len(alike) / max(total, 1)):
+                        written = answer(vlm, [q.photo_prompt for q in todo], list(alike.values()), tokens, num_beams)
+                        for name, texts in zip(alike, written, strict=True):
+                            new = dict(distributed.gather([(q.id, g.text) for q, g in zip(todo, texts, strict=True)]))
+                            Journal(out / ANSWERS).append({"arm": name, "id": key, "text": t} for key, t in new.items())
+                            answers[name] |= new
+                            bar.update(len(new))
 
         complete = {name: given for name, given in answers.items() if not missing(benchmark.questions, name)}
         persist = not any(question.private for question in benchmark.questions)
         checker = checker or Checker(vlm, profile.provenance.marks, None, persist=persist)
-        benchmark = benchmark.verified(complete, checker, out)
+        with portion(1 - _ANSWERING_SHARE):
+            benchmark = benchmark.verified(complete, checker, out)
         return distributed.on_main(partial(_scored, benchmark, complete, manifest, out))
 
 

@@ -25,7 +25,7 @@ class Detector:
     """Any transformers object detector whose labels include some of COCO's."""
 
     def __init__(self, model: PathLike = defaults.DETECTOR) -> None:
-        folder = find_checkpoint(model).folder
+        self.name, folder = str(model), find_checkpoint(model).folder
         announce(f"Loading {model}")
         device = best_device()
         self._lock = lock_for(device)

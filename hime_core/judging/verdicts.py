@@ -61,13 +61,17 @@ def deciding_claims(texts: Sequence[str], vocabulary: Vocabulary | None = None) 
     return list(deciding.values())
 
 
+def judge_objects(image: ImageLike, claims: Sequence[Claim], verifier: Verifier) -> dict[str, Finding]:
+    """One finding for each object, which is there if any of its wordings is."""
+    judged = sorted(zip(claims, verifier.verify(image, claims), strict=True), key=lambda pair: pair[1].confidence)
+    return {claim.object: finding for claim, finding in judged}
+
+
 def mark(
     image: ImageLike, texts: Sequence[str], verifier: Verifier, vocabulary: Vocabulary | None = None
 ) -> list[Caption]:
-    """Give each claim of each text about one photo its verdict. An object is there if any of its wordings is."""
-    claims = deciding_claims(texts, vocabulary)
-    judged = sorted(zip(claims, verifier.verify(image, claims), strict=True), key=lambda pair: pair[1].confidence)
-    best = {claim.object: finding for claim, finding in judged}
+    """Give each claim of each text about one photo its verdict."""
+    best = judge_objects(image, deciding_claims(texts, vocabulary), verifier)
     return [
         Caption(
             text=text,

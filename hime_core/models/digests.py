@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hime_core.common.keys import work_key
+from hime_core.models.storage import MappedPages, NarrowEmbedding, NarrowLinear
 
 
 class Weights:
@@ -23,8 +24,18 @@ class Weights:
         state = [(tensor.data_ptr(), tensor._version) for tensor in tensors.values()]  # a caller may change weights
         if self._known[0] != state:
             stored = {name: value for name, value in self._model.state_dict().items() if torch.is_tensor(value)}
+            narrow = {
+                m.weight.data_ptr() for m in self._model.modules() if isinstance(m, NarrowLinear | NarrowEmbedding)
+            }
+            pages = MappedPages()
+
+            def as_computed(tensor: torch.Tensor) -> str:
+                digest = tensor_digest(tensor.float() if tensor.data_ptr() in narrow else tensor)
+                pages.release([tensor] if tensor.data_ptr() in narrow else [])
+                return digest
+
             with ThreadPoolExecutor(torch.get_num_threads() if self._model.device.type == "cpu" else 1) as pool:
-                digests = dict(zip(stored, pool.map(tensor_digest, stored.values()), strict=True))
+                digests = dict(zip(stored, pool.map(as_computed, stored.values()), strict=True))
             self._known = state, work_key(weights=digests, config=options(self._model.config))
         return self._known[1]
 

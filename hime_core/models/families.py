@@ -1,5 +1,6 @@
-"""What differs between model families: how large an image may be, and how positions are counted."""
+"""What differs between model families: the size of an image, the layout of its tokens, and positions."""
 
+from math import isqrt
 from typing import Any
 
 import torch
@@ -30,6 +31,24 @@ def image_settings(family: str, tiled: bool) -> dict[str, Any]:
     if tiled and settings != _UNTILED:
         raise HimeError(f"Only SmolVLM can be tiled, and this model is a {family}.")
     return {"do_image_splitting": True} if tiled else dict(settings)
+
+
+def image_token_places(
+    model: Any, processor: Any, ids: torch.Tensor, layout: dict[str, torch.Tensor]
+) -> torch.Tensor | None:
+    """Where in `ids` the image tokens are, laid out as (rows, columns) of the photo. None if that is not known."""
+    places, name = (ids == getattr(model.config, "image_token_id", -1)).nonzero()[:, 0], family(model)
+    if name in ("idefics3", "smolvlm"):
+        places = places[-processor.image_seq_len :]  # the whole photo follows its tiles
+    if name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl"):
+        return places.view(int(layout["image_grid_thw"][0, 1]) // processor.image_processor.merge_size, -1)
+    if name in ("idefics3", "smolvlm", "llava") and (side := isqrt(len(places))) ** 2 == len(places):
+        return places.view(side, side)
+    return None
+
+
+def crops_to_square(processor: Any) -> bool:
+    return bool(getattr(processor.image_processor, "do_center_crop", False))
 
 
 def positions(model: Any, inputs: dict[str, Any]) -> torch.Tensor:

@@ -23,6 +23,11 @@ def cpu_has(feature: str) -> bool:
     return bool(torch.cpu.get_capabilities().get(feature))
 
 
+def multiplies_halves(device: torch.device) -> bool:
+    """Whether torch has a fast product of 16-bit weights with fp32 activations here."""
+    return device.type == "cpu" and cpu_has("avx2") and torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
 def best_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())

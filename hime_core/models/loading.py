@@ -2,6 +2,8 @@
 
 import inspect
 import os
+from collections import Counter
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,30 +14,44 @@ from hime_core.common.errors import HimeError, first_line, is_out_of_memory
 from hime_core.common.files import PathLike
 from hime_core.common.progress import announce
 from hime_core.models.checkpoint import Checkpoint, find_checkpoint
-from hime_core.models.hardware import best_device, fast_dtype, free_bytes, lock_for
+from hime_core.models.hardware import best_device, fast_dtype, free_bytes, lock_for, multiplies_halves
 from hime_core.models.known import KNOWN_MODELS
 from hime_core.models.ports import find_port
+from hime_core.models.storage import widen
 
 _QUANTISED_BYTES = {"nf4": 0.6, "int8": 1.05}  # a parameter, with the scales and the embeddings
 
 
 def load_model(
-    model: PathLike, quantize: str | None, device: str | torch.device | None, dtype: torch.dtype | None
+    model: PathLike, quantize: str | None, device: str | torch.device | None, dtype: torch.dtype | None, narrow: bool
 ) -> tuple[Any, Any, Checkpoint]:
-    """The model, its processor and its files. Refuses one that is unsupported or would not fit."""
+    """The model, its processor and its files. Refuses one that is unsupported or would not fit.
+
+    With `narrow`, a 16-bit checkpoint that computes in fp32 keeps its 16 bits, where there is a kernel for that.
+    """
     device = torch.device(device) if device else best_device()
     dtype = dtype or fast_dtype(device)
     options = {"quantization_config": _quantization(quantize, dtype)} if quantize else {}
-    bytes_each = _QUANTISED_BYTES[quantize] if quantize else dtype.itemsize
+    narrow = narrow and not quantize and dtype == torch.float32 and multiplies_halves(device)
+    bytes_each = _QUANTISED_BYTES[quantize] if quantize else 2 if narrow else dtype.itemsize
     if known := KNOWN_MODELS.get(str(model)):  # before a download of many gigabytes
         _require_room(model, known.billions * 1e9 * bytes_each, device, quantize)
     checkpoint = find_checkpoint(model)
-    _require_room(model, sum(tensor.numel() for tensor in checkpoint.weights().values()) * bytes_each, device, quantize)
+    stored = Counter[torch.dtype]()
+    for tensor in checkpoint.weights().values():
+        stored[tensor.dtype] += tensor.numel()
+    kinds = [kind for kind in stored if kind.is_floating_point]
+    if narrow and (len(kinds) != 1 or kinds[0].itemsize != 2 or find_port(checkpoint)):
+        narrow, bytes_each = False, dtype.itemsize
+    _require_room(model, stored.total() * bytes_each, device, quantize)
     announce(f"Loading {checkpoint.name}")
     if device.type == "mps":  # transformers' threads crash there when they convert the dtype
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     with lock_for(device):
-        loaded, processor = _open(checkpoint, dtype=dtype, device_map=device, output_loading_info=True, **options)
+        opened = partial(_open, checkpoint, device_map=device, output_loading_info=True, **options)
+        loaded, processor = opened(dtype=kinds[0] if narrow else dtype)
+        if narrow and not widen(loaded):
+            loaded, processor = opened(dtype=dtype)
     if reason := _unsupported(loaded, processor):
         raise HimeError(f"{model} ({loaded.config.model_type}) is not supported: {reason}.")
     for module in loaded.modules():

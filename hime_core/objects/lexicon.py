@@ -40,3 +40,10 @@ def takes_no_article(word: str) -> bool:
     """Whether a noun is a plural, or names a stuff such as grass."""
     is_plural = word in WORDS["always_plural"] or visible_noun(word) not in (None, word.replace("-", " "))
     return is_plural or word in WORDS["uncounted"]
+
+
+def is_word(text: str) -> bool:
+    """Whether this is a whole English word of three letters or more, as far as the tagger's lexicon knows."""
+    from textblob.en import lexicon
+
+    return len(text) > 2 and text.isalpha() and text in lexicon

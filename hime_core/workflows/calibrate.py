@@ -1,8 +1,10 @@
 """From a model and some photos to a tuned profile, in steps that are each done only once."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from hime_core.common.files import PathLike
+from hime_core.common.progress import portion
 from hime_core.data.datasets import Sample
 from hime_core.data.photo_checks import check_photos
 from hime_core.engine.vlm import VLM
@@ -40,16 +42,9 @@ def calibrate(
         checked = check_photos(sample.image for sample in samples)
         fitting, samples = split(checked.keep(samples))
         pairs = _PAIRS_FOR_HIS if tuned.is_slow else None
-        profile = fit(vlm, fitting, max_pairs=pairs, methods=methods, vocabulary=vocabulary, work=work)
+        with portion(0.65 if tuned.is_slow else 0.2):
+            profile = fit(vlm, fitting, max_pairs=pairs, methods=methods, vocabulary=vocabulary, work=work)
         profile = profile.recording(unreadable=checked.problems)
-    return tune(
-        vlm,
-        profile,
-        samples,
-        work,
-        method,
-        detector=detector,
-        vocabulary=vocabulary,
-        screen_photos=screen_photos,
-        finalists=finalists,
-    )
+    options: dict[str, Any] = {"screen_photos": screen_photos, "finalists": finalists, "vocabulary": vocabulary}
+    with portion(0.35 if tuned.is_slow else 0.8):
+        return tune(vlm, profile, samples, work, method, detector=detector, **options)

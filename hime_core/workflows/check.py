@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from hime_core.common.errors import HimeError
 from hime_core.common.files import PathLike, cache_folder
 from hime_core.common.keys import work_key
-from hime_core.common.progress import Bar
+from hime_core.common.progress import Bar, portion
 from hime_core.data.captions import CaptionLine, require_text
 from hime_core.data.images import ImageLike, load_image
 from hime_core.editing.provenance import MarkCalibration
@@ -68,7 +68,9 @@ def check_all(
     with Bar(total=len(lines), desc="Checking") as bar:
         for _, of_one_photo in groupby(lines, key=attrgetter("photo")):
             for together in batched(of_one_photo, _LINES_A_SAVE):
-                yield from _check_photo(verifier, saved, together)
+                with portion(len(together) / len(lines)):
+                    checked = _check_photo(verifier, saved, together)
+                yield from checked
                 bar.update(len(together))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hime_core.common import defaults
-from hime_core.common.progress import announce
+from hime_core.common.progress import advance, announce, portion
 from hime_core.data.images import ImageLike
 from hime_core.editing.edit import Edit
 from hime_core.engine.arms import ORIGINAL, Arm, answer
@@ -97,7 +97,9 @@ def compare(
     """
     arms = [ORIGINAL, *map(Arm.of, edit if isinstance(edit, Sequence) else [edit])]
     cache = cache or PhotoCache()
-    texts = _captions(vlm, image, arms, Decoding(prompt, max_new_tokens, num_beams), cache)
+    with portion(0.85):
+        texts = _captions(vlm, image, arms, Decoding(prompt, max_new_tokens, num_beams), cache)
+    advance(0)
     announce("Checking the objects", texts)
     if not isinstance(judge, Verifier):
         marks = next((arm.edit.marks for arm in arms if arm.edit), None)
@@ -118,8 +120,11 @@ def _captions(vlm: "VLM", image: ImageLike, arms: list[Arm], decoding: Decoding,
 
     if batched:
         report([])
-        queries, drafts = [vlm.encode(image, prompt)] * len(batched), list(known.values())[-_DRAFTS:]
-        known |= zip(batched, vlm.generate(queries, list(batched.values()), tokens, beams, report, drafts), strict=True)
+        with portion(0 if known else 0.2):
+            queries, drafts = [vlm.encode(image, prompt)] * len(batched), list(known.values())[-_DRAFTS:]
+        with portion(1):
+            written = vlm.generate(queries, list(batched.values()), tokens, beams, report, drafts)
+        known |= zip(batched, written, strict=True)
     for key in new.keys() - batched.keys():
         (known[key],) = next(answer(vlm, [PhotoPrompt(image, prompt)], [new[key]], tokens, beams))
     return [known[key].text for key in keys]

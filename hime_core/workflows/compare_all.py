@@ -11,7 +11,7 @@ from hime_core.common.errors import HimeError
 from hime_core.common.files import PathLike, cache_folder
 from hime_core.common.journal import Journal
 from hime_core.common.keys import file_digest, work_key
-from hime_core.common.progress import Bar
+from hime_core.common.progress import Bar, portion
 from hime_core.data.datasets import Sample, locate_samples
 from hime_core.data.images import load_image
 from hime_core.editing.edit import Edit
@@ -85,13 +85,16 @@ def compare_all(
     with Bar(total=len(paths), desc="Comparing") as bar:
         for batch in batched(paths, _PHOTOS_A_SAVE.get(vlm.device.type, defaults.BATCH_SIZE)):
             problems = {photo: _problem(photo) for photo in batch}
-            for side in sides:
-                side.complete([photo for photo in batch if not problems[photo]])
+            for side, share in zip(sides, (0.5, 0.3), strict=True):  # the first also runs the vision tower
+                with portion(share * len(batch) / len(paths)):
+                    side.complete([photo for photo in batch if not problems[photo]])
             for photo in batch:
                 if problems[photo]:
                     yield ComparedPhoto(photo, None, problems[photo])
                 else:
-                    yield ComparedPhoto(photo, _marked(photo, [side.of(photo) for side in sides], findings, labelled))
+                    with portion(0.2 / len(paths)):
+                        marked = _marked(photo, [side.of(photo) for side in sides], findings, labelled)
+                    yield ComparedPhoto(photo, marked)
                 bar.update()
 
 
@@ -116,8 +119,10 @@ def _problem(photo: Path) -> str | None:
 
 
 def _marked(photo: Path, texts: list[str], findings: SavedFindings, labelled: Mapping[Path, Sample]) -> Comparison:
-    findings.complete([(photo, deciding_claims(texts))])
-    return Comparison(tuple(mark(photo, texts, Labels.of_sample(labelled.get(photo.resolve()), findings.of(photo)))))
+    verifier = Labels.of_sample(labelled.get(photo.resolve()), findings.of(photo))
+    settled = verifier.present | verifier.absent if isinstance(verifier, Labels) else ()
+    findings.complete([(photo, [claim for claim in deciding_claims(texts) if claim.object not in settled])])
+    return Comparison(tuple(mark(photo, texts, verifier)))
 
 
 class _SavedCaptions:

@@ -13,6 +13,7 @@ from hime_core.common import defaults, distributed
 from hime_core.common.errors import HimeError
 from hime_core.common.files import PathLike
 from hime_core.common.keys import work_key
+from hime_core.common.progress import portion
 from hime_core.data.datasets import Sample, require_labels
 from hime_core.data.photo_checks import check_photos
 from hime_core.editing.provenance import CalibrationPhoto, Provenance
@@ -24,6 +25,7 @@ from hime_core.objects.vocabulary import Vocabulary, coco_vocabulary
 from hime_core.profile import Profile
 
 NEED_LABELS = frozenset({"swap", "add"})  # of the pair styles
+_PAIRS_SHARE = 0.25  # of the time, beside a slow method
 _CHOICES: dict[str, Any] = {
     "attention": "softmax weights in fp32, averaged over heads",
     "histogram": f"{his.BINS} equal bins on [0, 1] over all J x J entries, padding left out, pooled over pairs",
@@ -86,16 +88,19 @@ def fit(
         stored = {name: fitted for method in quick for name, fitted in method.fit(calibration).items()}
         return Profile(provenance, calibration.scores, stored)
 
-    if calibration.work:
-        key = work_key(calibration=calibration, styles=styles, max_pairs=max_pairs, choices=choices)
-        path = calibration.work / f"pairs-{key}.safetensors"
-        if not distributed.on_main(path.exists):
-            distributed.on_main(partial(from_pairs().save, path))
-        profile = distributed.on_main(partial(Profile.load, path))
-    else:
-        profile = from_pairs()
-    for method in (method for method in chosen if method.is_slow):
-        profile = with_method(profile, method, calibration)
+    slow = [method for method in chosen if method.is_slow]
+    with portion(_PAIRS_SHARE if slow else 1):
+        if calibration.work:
+            key = work_key(calibration=calibration, styles=styles, max_pairs=max_pairs, choices=choices)
+            path = calibration.work / f"pairs-{key}.safetensors"
+            if not distributed.on_main(path.exists):
+                distributed.on_main(partial(from_pairs().save, path))
+            profile = distributed.on_main(partial(Profile.load, path))
+        else:
+            profile = from_pairs()
+    for method in slow:
+        with portion((1 - _PAIRS_SHARE) / len(slow)):
+            profile = with_method(profile, method, calibration)
     return profile.recording(unreadable=checked.problems)
 
 

@@ -38,7 +38,12 @@ def with_labels(samples: Sequence[Sample], detector: Callable[[], Detector], wor
         if journal:
             journal.append(lines)
     return [
-        replace(sample, objects=frozenset(known[photo]["present"]), unsure=frozenset(known[photo]["unsure"]))
+        replace(
+            sample,
+            objects=frozenset(known[photo]["present"]),
+            unsure=frozenset(known[photo]["unsure"]),
+            labelled_by=finder.name,
+        )
         if photo
         else replace(sample, objects=sample.objects or frozenset())  # an unreadable photo is left out later
         for photo, sample in zip(photos, samples, strict=True)
@@ -53,6 +58,7 @@ def write_dataset(samples: Sequence[Sample], path: Path) -> None:
             "image_id": sample.image_id,
             "objects": sorted(sample.objects or ()),
             "unsure": sorted(sample.unsure),
+            "labelled_by": sample.labelled_by,
             "captions": sample.captions,
             "truthful": sample.truthful,
             "hallucinated": sample.hallucinated,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hime_core.common import defaults, distributed
 from hime_core.common.keys import work_key
+from hime_core.common.progress import portion, remaining
 from hime_core.data.datasets import Sample
 from hime_core.editing.edit import Edit
 from hime_core.editing.provenance import Measurement
@@ -43,6 +44,7 @@ class Trials:
         self.profile, self._vlm, self._work, self._vocabulary = profile, vlm, work, vocabulary
         self._labelled = all(sample.objects is not None for sample in samples)
         self._samples = samples if self._labelled else [replace(sample, objects=None) for sample in samples]
+        self._done: set[tuple] = set()
         self._long = self._chair(profile.provenance.prompt, any_noun=True)
         self.folder = self._folder(self._long, LONG_TOKENS)
 
@@ -116,5 +118,11 @@ class Trials:
     def _run(self, benchmark: Benchmark, edits: Sequence[Edit], tokens: int) -> list[ArmScores]:
         """The scores of the original and of each edit."""
         folder = self._folder(benchmark, tokens)
-        arms = evaluate(self._vlm, self.profile, benchmark, folder, edits, max_new_tokens=tokens).arms
+        # How many trials there will be is not known, so each new one takes a share of the time that is left.
+        key = folder, *(edit.digest for edit in edits)
+        with portion(
+            0 if key in self._done else remaining() * (0.3 if tokens == LONG_TOKENS else 0.15) if edits else 1
+        ):
+            arms = evaluate(self._vlm, self.profile, benchmark, folder, edits, max_new_tokens=tokens).arms
+        self._done.add(key)
         return [arms[0], *(arm for edit in edits for arm in arms if arm.name == edit.label)]

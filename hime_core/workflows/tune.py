@@ -8,6 +8,7 @@ from hime_core.analysis.calibration import Calibration
 from hime_core.common.errors import HimeError
 from hime_core.common.files import PathLike
 from hime_core.common.keys import file_digest
+from hime_core.common.progress import portion
 from hime_core.data.datasets import Sample
 from hime_core.data.photo_checks import check_photos
 from hime_core.editing.edit import Edit
@@ -74,15 +75,19 @@ def tune(
     start = profile.setting(method or profile.methods[0], paper=True)
     samples = check_photos(sample.image for sample in samples).keep(samples)
     trials = Trials(vlm, profile, samples, work, vocabulary)
-    originals = trials.originals
+    with portion(0.15):
+        originals = trials.originals
     if not shipped_calibration(vlm.identity):
-        marks = calibrate_marks(vlm, samples, originals, work, vocabulary, detector)
+        with portion(0.1):
+            marks = calibrate_marks(vlm, samples, originals, work, vocabulary, detector)
         trials.profile = profile = profile.recording(marks=marks or profile.provenance.marks)
 
     if profile.method(start.method).is_screened:
         few = Calibration(vlm, samples[:screen_photos], profile.provenance.prompt, vocabulary, seed=0)
         screen = Screen(few, [originals[s.image_id] for s in few.samples], trials.folder / "screening.jsonl")
-        edits = sorted(_search(profile, start, screen)[:finalists], key=lambda e: trials.measure(e).invented_share)
+        with portion(0.3):
+            edits = _search(profile, start, screen)[:finalists]
+        edits.sort(key=lambda edit: trials.measure(edit).invented_share)
     else:
         edits = _in_order(profile, start)[:finalists]
     tried = []

@@ -10,7 +10,7 @@ import typer
 
 from hime_core.common import distributed
 from hime_core.common.errors import explained
-from hime_ui.cli import checking, comparing, evaluating, exporting, fitting, scoring, serving
+from hime_ui.cli import checking, comparing, evaluating, explaining, exporting, fitting, scoring, serving
 
 cli = typer.Typer(
     help="See, measure and ship weight edits that cut object hallucination in vision-language models.",
@@ -22,6 +22,7 @@ cli = typer.Typer(
 cli.command()(serving.app)
 cli.command()(comparing.compare)
 cli.command()(checking.check)
+cli.command()(explaining.explain)
 cli.command()(fitting.fit)
 cli.command()(fitting.tune)
 cli.command()(fitting.label)

@@ -45,5 +45,5 @@ def score(
     else:
         results = score_mme(answers, truth[0] if truth else None, choices)
     if report:
-        write_text(report, render_report(results, {}))
+        write_text(report, render_report(results, None))
     print_results(results, as_json)

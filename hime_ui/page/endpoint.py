@@ -7,10 +7,20 @@ import gradio as gr
 from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.editing.settings import Setting
+from hime_core.engine.arms import Arm
 from hime_core.engine.values import Decoding
 from hime_ui.page.background import Job
-from hime_ui.page.photo_input import PhotoInput
-from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Photo, Request, Studio
+from hime_ui.page.photo import Photo
+from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, Studio
+
+
+class PhotoInput(gr.Image):
+    """Hands over the uploaded file untouched, so that our one loader reads it."""
+
+    is_template = True
+
+    def preprocess(self, payload: Any) -> Any:
+        return payload and payload.path
 
 
 def add_endpoint(studio: Studio) -> None:
@@ -30,11 +40,8 @@ def add_endpoint(studio: Studio) -> None:
                 raise HimeError(f"Give a photo, and a setting with some of: {', '.join(Setting.model_fields)}.")
             profile, opened = studio.profile(model), Photo(photo)
             decoding = Decoding(prompt, max_new_tokens, num_beams)
-            request = Request(model, profile, profile.setting(**setting), opened, decoding)
-            job = Job(lambda: opened.compare(studio.pool, request, [request.arm]))
-            for _ in job:
-                pass
-            texts = job.result()
+            arm = Arm.of(profile.edit(**setting))
+            texts = Job(lambda: opened.compare(studio.pool, model, [arm], decoding)).result()
         except HimeError as error:
             raise gr.Error(str(error), print_exception=False) from None
         return opened.marked(model, texts).document()

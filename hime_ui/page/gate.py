@@ -14,10 +14,9 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hime_core.common import defaults
-from hime_core.common.files import ASSETS
+from hime_ui.page import examples
 from hime_ui.page.clients import address_of, listening_on
 
-EXAMPLES = ASSETS / "examples"
 SHARED_REQUEST_BYTES = 128 * 2**10  # Gradio keeps each session's latest inputs in memory
 LOCAL_REQUEST_BYTES = 16 * 2**20  # enough to name thousands of photos
 SHARED_UPLOAD_BYTES = 2**30  # from one address, while its uploads are kept
@@ -100,7 +99,9 @@ def _named_files(value: Any) -> Iterator[Any]:
 def _is_offered(name: Any) -> bool:
     """The name alone is judged first, since merely looking at a path can reach a network share."""
     path = Path(name if isinstance(name, str) else "")
-    folders = [folder for home in (Path(get_upload_folder()), EXAMPLES) for folder in (home.absolute(), home.resolve())]
+    folders = [
+        folder for home in (Path(get_upload_folder()), examples.FOLDER) for folder in (home.absolute(), home.resolve())
+    ]
     if ".." in path.parts or not any(map(path.is_relative_to, folders)):
         return False
     return any(map(path.resolve().is_relative_to, folders)) and not path.is_dir()

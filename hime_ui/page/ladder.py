@@ -1,49 +1,56 @@
 """One photo under every k, decoded as one batch. Afterwards the k slider has every caption at hand."""
 
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Self
 
 import gradio as gr
 
 from hime_core.common.errors import HimeError
-from hime_core.engine.arms import Arm
+from hime_core.engine.values import Decoding
 from hime_ui.markup import parts
-from hime_ui.page.background import Job
-from hime_ui.page.events import QUIET
-from hime_ui.page.studio import Session, Studio
+from hime_ui.page.captions import Captioning
+from hime_ui.page.photo import Photo
+from hime_ui.page.session import Session, Task
+from hime_ui.page.studio import PAGE_TOKENS, Editing
+from hime_ui.page.widgets import or_status, panel
+from hime_ui.page.wiring import Lazy, View, Wiring
 
-SHARED_TOKENS = 128  # other visitors wait while all the captions are written
+
+@dataclass(frozen=True)
+class EveryK(Task):
+    title = "Captioning under every k"
+
+    photo: Photo
+    editing: Editing  # with k = 1, so that the k slider changes nothing here
+    decoding: Decoding
+
+    @classmethod
+    def of(cls, session: Session) -> Self:
+        if not session.studio.local and session.choices.tokens * session.choices.beams > PAGE_TOKENS:  # others wait
+            raise HimeError(f"On this shared app, the token limit times the beams can be {PAGE_TOKENS} at most here.")
+        return cls(Captioning.of(session).photo, _with_k(session.editing(), 1), session.decoding)
+
+    def run(self, session: Session) -> list[str]:
+        arms = [_with_k(self.editing, k + 1).arm for k in range(self.editing.profile.rank(self.editing.setting))]
+        return self.photo.compare(session.studio.pool, self.editing.model, arms, self.decoding)
 
 
 class Ladder:
-    def __init__(self, studio: Studio, session: gr.State, photo: gr.Image) -> None:
-        self._studio = studio
+    def __init__(self, wiring: Wiring) -> None:
         with gr.Accordion("This photo under every k", open=False):
-            button = gr.Button("Caption it under every k")
-            table = gr.HTML(elem_id="ladder")
-        button.click(self._climb, session, table, **QUIET)
-        photo.change(lambda: "", None, table, **QUIET)
+            wiring.on(gr.Button("Caption it under every k").click, lambda session: session.start(EveryK))
+            self._table = panel("ladder")
 
-    def _climb(self, session: Session) -> Iterator[Any]:
-        try:
-            request = session.current()
-            if (photo := request.photo) is None:
-                raise HimeError("Choose a photo first.")
-            ks = range(1, request.profile.rank(request.setting) + 1)
-            if not self._studio.local and request.decoding.max_new_tokens * request.decoding.num_beams > SHARED_TOKENS:
-                raise HimeError(
-                    f"On this shared app, the token limit times the beams can be {SHARED_TOKENS} at most here."
-                )
+    def view(self, session: Session) -> View:
+        outcome, corrections = session.outcome(EveryK), (session.choices.present, session.choices.absent)
+        return {self._table: or_status(outcome, lambda texts: Lazy(_draw, outcome.task, texts, corrections))}
 
-            def work() -> list[str]:
-                return photo.compare(self._studio.pool, request, [Arm.of(request.edit(k=k)) for k in ks])
 
-            # Moving a control stops this, so that the visitor's next caption does not wait for it.
-            job = Job(work, lambda: session.request is request)
-            yield from map(parts.note, job)
-            original, *edited = job.result()
-        except HimeError as error:
-            yield parts.note(error, "error")
-            return
-        rungs = [(k, photo.marked(request.model, [original, text])) for k, text in zip(ks, edited, strict=True)]
-        yield parts.ladder(request.setting, rungs)
+def _with_k(editing: Editing, k: int) -> Editing:
+    return replace(editing, setting=editing.setting.but(k=k))
+
+
+def _draw(task: EveryK, texts: list[str], corrections: tuple) -> str:
+    marked = task.photo.marked(task.editing.model, texts, *corrections)
+    rungs = [replace(marked, captions=(marked.original, caption)) for caption in marked.captions[1:]]
+    return parts.ladder(task.editing.setting, list(enumerate(rungs, start=1)))

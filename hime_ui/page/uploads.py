@@ -68,4 +68,4 @@ def copy_by_name(photos: list[Path], folder: Path) -> None:
     for photo in photos:
         if (folder / photo.name).exists():
             raise HimeError(f"Two photos are both called {photo.name}; rename one.")
-        shutil.copyfile(photo, folder / photo.name)
+        shutil.copyfile(_still_there(photo), folder / photo.name)

@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -11,13 +12,22 @@ import gradio as gr
 import spaces
 
 from hime_core.common.errors import HimeError
-from hime_core.common.progress import announce
+from hime_core.common.progress import advance, announce
 from hime_ui.page.background import Job
 from hime_ui.page.model_pool import ModelPool
 
 # What each piece of work may take. It starts only if the visitor's quota has room for 1.5 times as much, and a
 # visitor who is not logged in has 120 seconds a day.
-SECONDS = {"compare": 30, "check": 30, "name_directions": 10, "measure_pair": 15, "calibrate": 60}
+SECONDS = {
+    "compare": 30,
+    "compare_all": 60,
+    "explain": 10,
+    "check": 30,
+    "name_directions": 10,
+    "measure_pair": 15,
+    "calibrate": 60,
+}
+_PAUSE_SECONDS = 0.2  # between a worker's reports
 
 
 class _Outcome(NamedTuple):
@@ -36,12 +46,14 @@ class _Remote:
         @spaces.GPU(duration=lambda name, arguments: SECONDS[name])
         def worker(name: str, arguments: bytes) -> Iterator[Any]:
             job = Job(lambda: getattr(pool, name)(*pickle.loads(arguments)), queue=None)
-            for _ in job:
-                yield job.message, job.partial
             try:
+                while not wait([job.future], _PAUSE_SECONDS).done:
+                    yield job.progress
                 yield _Outcome(job.result())
             except HimeError as error:
                 yield _Outcome(error=str(error))
+            finally:
+                job.stop()
 
         self._pool, self._worker = pool, worker
 
@@ -58,7 +70,9 @@ class _Remote:
                     if isinstance(step, _Outcome):
                         outcome = step
                     else:
-                        announce(*step)
+                        announce(step.message, step.so_far)
+                        if step.fraction is not None:
+                            advance(step.fraction)
         except gr.Error as error:  # such as a spent quota
             raise HimeError(str(error.message)) from error
         if outcome.error:

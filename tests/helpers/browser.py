@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 ROOT = Path(__file__).parents[2]
 LOOPBACK_ONLY = ["--disable-background-networking", "--no-proxy-server"]
 LOOPBACK_ONLY += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-expect.set_options(timeout=120_000)  # the first caption may wait for a download
+expect.set_options(timeout=int(os.environ.get("T", 120000)))  # the first caption may wait for a download
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def chromium():
 def visit(browser, url, **options):
     page = browser.new_page(**{"viewport": {"width": 1366, "height": 768}, **options})
     page.goto(url)
-    expect(page.locator("#his-chart .main-svg").first).to_be_visible()
+    expect(page.locator("#his-chart svg").first).to_be_visible()
     return page
 
 
@@ -62,8 +62,19 @@ def slide(page, name, value):
 
 
 def settled(page):
-    """Wait until both captions are complete and judged."""
-    expect(page.locator("#status")).to_contain_text("True objects lost")
+    """Wait until all captions are complete and judged."""
+    expect(page.locator(".hime-cards[data-done=true]")).to_be_visible()
+
+
+def shorten(page, tokens=12):
+    """Short captions keep the tests quick."""
+    page.get_by_role("button", name="More settings").click()
+    slide(page, "token-limit", tokens)
+    expect(page.locator(".hime-link")).to_have_attribute("href", re.compile(f"tokens={tokens}&"))
+
+
+def in_use(page):
+    return page.locator("#in-use")
 
 
 def caption(page, side):

@@ -133,7 +133,7 @@ def _parts(family):
     return _llava() if family == "llava" else _idefics3()
 
 
-def save_tiny_model(family, folder, seed=0):
+def save_tiny_model(family, folder, seed=0, dtype=torch.float32):
     config, processor = _parts(family)
     torch.manual_seed(seed)
     model = tf.AutoModelForImageTextToText.from_config(config)
@@ -142,7 +142,7 @@ def save_tiny_model(family, folder, seed=0):
             torch.nn.init.normal_(parameter, std=0.1)
     # A trained model never writes an image placeholder; a random one has to be kept from it.
     model.generation_config.suppress_tokens = [i for i in processor.tokenizer.added_tokens_decoder if i > 2]
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 

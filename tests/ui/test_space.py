@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 import gradio
 import psutil
 import pytest
-from browser import caption, letters_of, open_tab, running_app, settled, upload, visit
+from browser import caption, letters_of, open_tab, running_app, settled, shorten, upload, visit
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 from huggingface_hub import HfApi, RepoCard, RepoUrl
@@ -98,11 +98,14 @@ def test_a_zero_gpu_space_starts_and_does_each_job_in_one_run_within_the_quota(
     with running_app(*options, root=staged, **environment) as url:
         assert any((tmp_path / "packed").iterdir())
         page = visit(browser, url)
+        shorten(page, 64)
         upload(page, samples[0].image)
         settled(page)
         expect(caption(page, "edited")).to_have_text(letters_of(vlm.caption(samples[0].image, edit=profile.edit())))
-        expect(page.locator("#original mark.hallucinated").first).to_be_visible()
         assert len(runs) == 1
+        page.locator("#original .hime-caption mark").first.click()
+        expect(page.locator(".hime-map")).to_be_visible()
+        assert runs.pop() == 10 and len(runs) == 1
 
         page.get_by_role("button", name="This photo under every k").click()
         page.get_by_role("button", name="Caption it under every k").click()
@@ -138,7 +141,7 @@ def test_a_zero_gpu_space_starts_and_does_each_job_in_one_run_within_the_quota(
         page.locator("#calibration-files input[type=file]").set_input_files(sorted(held_out_file.parent.iterdir()))
         expect(page.locator("#calibration-files")).to_contain_text("photo7")
         page.locator("#calibrate").click()
-        expect(page.locator("#calibrate-status")).to_contain_text("now uses this profile")
+        expect(page.locator("#calibrate-status")).to_contain_text("This profile is in use")
         page.close()
 
         with pytest.raises(AppError, match="listed models"):

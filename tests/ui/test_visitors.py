@@ -27,7 +27,7 @@ from hime_ui.page.studio import Studio
 
 @pytest.fixture(scope="module")
 def url(tiny_folder, profile_file, detector_folder):
-    page = build(
+    page, _ = build(
         Studio(ModelPool(Loading(None, False, str(detector_folder))), str(tiny_folder), profile_file, local=False)
     )
     yield launch(page, local=False, server_name="127.0.0.1", quiet=True)

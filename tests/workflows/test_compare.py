@@ -13,7 +13,7 @@ def test_captions_stream_and_a_known_one_is_not_written_again(vlm, profile, samp
         compared = hime.compare(vlm, photo, edits, Knowing(), max_new_tokens=tokens, cache=cache)
         return [caption.text for caption in compared.captions]
 
-    with listening(lambda message, so_far: message == "Captioning" and seen.append(so_far)):
+    with listening(lambda progress: progress.message == "Captioning" and seen.append(progress.so_far)):
         original, edited = texts(profile.edit())
         assert (len(seen), seen[-1]) == (7, [original, edited])
         assert texts([profile.edit(strength=0), profile.edit()]) == [original, original, edited]

@@ -80,7 +80,7 @@ def test_real_exports_give_the_edited_logits_in_a_process_without_our_code(tmp_p
     edit = hime.shipped_profile(vlm.identity).edit()
     for format in ("adapter", "merged"):
         hime.export(vlm, edit, tmp_path / format, format=format)
-    assert (tmp_path / "adapter" / "adapter_model.safetensors").stat().st_size < 10**7
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").stat().st_size < 10**6
     subprocess.run([sys.executable, "-c", _WITHOUT_OUR_CODE, vlm.name, tmp_path, photo, caption], check=True)
 
     def logits(edit):

@@ -32,7 +32,7 @@ def fastest_attention(model: Any) -> Iterator[None]:
         yield
 
 
-def _grouped_attention(
+def grouped_attention(
     module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -80,5 +80,5 @@ def attend_by_products(
     return torch.cat(outputs).view(rows, heads, tokens, -1)
 
 
-AttentionInterface.register(GROUPED, _grouped_attention)
+AttentionInterface.register(GROUPED, grouped_attention)
 AttentionMaskInterface.register(GROUPED, sdpa_mask)

@@ -49,7 +49,7 @@ def drafted_greedy(
         if wrong := cache.get_seq_length() - (ids.shape[1] - 1):
             cache.crop(-wrong)
         written = ids[0, start:].tolist()
-        guessed = guess(drafts, written)[: generation_config.max_length - ids.shape[1] - 1]
+        guessed = guess([written, *drafts], written)[: generation_config.max_length - ids.shape[1] - 1]
         step = ids.new_tensor([[written[-1], *guessed]])
         offsets = len(written) + torch.arange(step.shape[1], device=ids.device)
         hidden = model.base_model(

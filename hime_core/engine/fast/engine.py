@@ -1,7 +1,7 @@
 """The engine with every speed-up in use."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -11,9 +11,11 @@ from hime_core.common.errors import first_line, log
 from hime_core.engine.attention_maps import attend_and_reduce
 from hime_core.engine.fast.attention import fastest_attention
 from hime_core.engine.fast.drafting import LONGEST_GUESS, drafted_greedy
+from hime_core.engine.fast.finishing import without_finished_rows
 from hime_core.engine.fast.graphs import Recorder, recorder_for, replaying
 from hime_core.engine.fast.packing import PackedLayers
 from hime_core.engine.fast.prompts import Prompts
+from hime_core.engine.fast.steps import lean_steps
 from hime_core.engine.generate import Adjust, Edits, Engine, OnText
 from hime_core.engine.inputs import Query
 from hime_core.engine.values import Generation
@@ -63,16 +65,20 @@ class FastEngine(Engine):
         drafts: Sequence[Generation] = (),
         adjust: Adjust = None,
     ) -> list[Generation]:
-        recorder = self.recorder
-        with self.vlm.editing(edits), torch.no_grad():
+        recorder, model = self.recorder, self.vlm.model
+        with self.vlm.editing(edits), torch.inference_mode(), ExitStack() as patches:
             inputs = prompts.prefill() if len(edits) == 1 else prompts.without_prefill()
             drafted, windowed = None, any(inputs["cache"].is_sliding)
             if drafts and len(prompts.queries) == prompts.beams == 1 and not windowed:
                 drafted = partial(drafted_greedy, [list(draft.tokens) for draft in drafts], inputs)
-            width = 1 + LONGEST_GUESS * bool(drafted)
-            with replaying(recorder, self.vlm.model, inputs, width) if recorder and not windowed else nullcontext():
-                inputs |= {"custom_generate": drafted}
-                return self.decode(inputs, prompts.new_tokens, prompts.beams, on_text, adjust)
+            if recorder and not windowed:
+                patches.enter_context(replaying(recorder, model, inputs, 1 + LONGEST_GUESS * bool(drafted)))
+            elif model.device.type == "cpu" and not windowed:
+                patches.enter_context(lean_steps(self.vlm.decoder))
+                if len(edits) == prompts.beams == 1 < len(prompts.queries):
+                    patches.enter_context(without_finished_rows(model, inputs, self.vlm.end_tokens))
+            inputs |= {"custom_generate": drafted}
+            return self.decode(inputs, prompts.new_tokens, prompts.beams, on_text, adjust)
 
     @staticmethod
     def attend_and_reduce(query: Any, key: Any, value: Any, *masks_and_scale: Any, softcap: Any = None) -> Any:

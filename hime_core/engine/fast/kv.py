@@ -73,8 +73,22 @@ def place(cache: Any, read: Any, sources: dict[int, int], rows: int, length: int
 
 def pinned_cache(cache: Any, slots: torch.Tensor) -> DynamicCache:
     """A view of a reserved cache that writes at `slots` and returns its whole store, whatever its length."""
-    view = copy.copy(cache)
-    view.layers = [copy.copy(layer) for layer in cache.layers]
+    view = _shallow_copy(cache)
     for layer in view.layers:
         layer.slots = slots
+    return view
+
+
+def cache_of_rows(cache: Any, chosen: torch.Tensor) -> DynamicCache:
+    """A copy of some rows of a reserved cache, which itself stays as it is."""
+    part = _shallow_copy(cache)
+    for layer in part.layers:
+        layer.stores = [store[chosen] for store in layer.stores]
+        layer.fill_to(layer.get_seq_length())
+    return part
+
+
+def _shallow_copy(cache: Any) -> Any:
+    view = copy.copy(cache)
+    view.layers = [copy.copy(layer) for layer in cache.layers]
     return view

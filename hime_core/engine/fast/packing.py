@@ -1,6 +1,7 @@
-"""On a CPU, a second copy of the linear layers in oneDNN's own layout, which it otherwise rebuilds at every call."""
+"""On a CPU, the linear layers in the layout of a kernel that reads each weight once, in as few bits as it has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,40 +11,63 @@ from torch import nn
 
 from hime_core.engine.fast.overriding import overridden
 from hime_core.models.hardware import cpu_has, free_bytes
+from hime_core.models.storage import MappedPages, NarrowLinear
 
 _SHARE_OF_FREE_MEMORY = 0.25
 _TYPICAL_ROWS = 64
 
+type Product = Callable[[torch.Tensor], torch.Tensor]
+
 
 class PackedLayers:
-    """Empty where it would not help, or the copy would not fit with ease."""
+    """Empty where it would not help, or where a copy beside the weights would not fit with ease."""
 
     def __init__(self, model: Any) -> None:
-        linears = [module for module in model.modules() if type(module) is nn.Linear and "forward" not in vars(module)]
+        linears = [m for m in model.modules() if type(m) in (nn.Linear, NarrowLinear) and "forward" not in vars(m)]
         fast_dtypes = (torch.float32, torch.bfloat16) if cpu_has("avx512_bf16") else (torch.float32,)
         helps = model.device.type == "cpu" and model.dtype in fast_dtypes and cpu_has("avx2")
-        fits = helps and sum(m.weight.nbytes for m in linears) < _SHARE_OF_FREE_MEMORY * free_bytes(model.device)
+        extra = sum(module.weight.nbytes for module in linears if type(module) is nn.Linear)
+        fits = helps and extra < _SHARE_OF_FREE_MEMORY * free_bytes(model.device)
         self._linears = linears if fits and torch.backends.mkldnn.is_available() else []
-        self._packed: dict[nn.Linear, tuple[object, torch.Tensor]] = {}
+        self._packed: dict[nn.Linear, tuple[object, Product]] = {}
         for module in self._linears[:1]:  # these private calls fail here, if they fail, and not in a caption
-            _forward(module, self._weight(module), module.weight.new_zeros(1, module.in_features))
+            _pack(module)(torch.zeros(1, module.in_features, dtype=model.dtype))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        if stale := [m for m in self._linears if m not in self._packed or self._packed[m][0] != _state(m)]:
+            self._repack(stale)
         with ExitStack() as undo:
             for module in self._linears:
                 if "forward" not in vars(module):  # blocks may nest
-                    undo.enter_context(overridden(module, partial(_forward, module, self._weight(module))))
+                    undo.enter_context(overridden(module, partial(_forward, module, self._packed[module][1])))
             yield
 
-    def _weight(self, module: nn.Linear) -> torch.Tensor:
-        state = module.weight.data_ptr(), module.weight._version  # a caller may have changed the weights
-        if module not in self._packed or self._packed[module][0] != state:
-            self._packed[module] = state, torch.ops.mkldnn._reorder_linear_weight(module.weight, _TYPICAL_ROWS)
-        return self._packed[module][1]
+    def _repack(self, modules: list[nn.Linear]) -> None:
+        pages = MappedPages()
+
+        def one(module: nn.Linear) -> None:
+            self._packed[module] = _state(module), _pack(module)
+            pages.release([module.weight])
+
+        with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
+            list(pool.map(one, sorted(modules, key=lambda module: -module.weight.numel())))
 
 
-def _forward(module: nn.Linear, packed: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    if x.requires_grad:  # the packed kernel has no backward pass
-        return nn.Linear.forward(module, x)
-    return torch.ops.mkldnn._linear_pointwise(x, packed, module.bias, "none", [], "")
+def _state(module: nn.Linear) -> object:
+    """Differs once a caller has changed the weights."""
+    return [(tensor.data_ptr(), tensor._version) for tensor in (module.weight, module.bias) if tensor is not None]
+
+
+def _pack(module: nn.Linear) -> Product:
+    if type(module) is NarrowLinear:
+        # FBGEMM stores fp16 and sums in fp32. That holds a bf16 weight to within 3e-8.
+        half = torch.ops.quantized.linear_prepack_fp16(module.weight.float(), module.bias)
+        product = torch.ops.quantized.linear_dynamic_fp16.default._op  # its Python wrapper takes 15 microseconds
+        return lambda x: product(x, half)
+    packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _TYPICAL_ROWS)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, module.bias, "none", [], "")
+
+
+def _forward(module: nn.Linear, product: Product, x: torch.Tensor) -> torch.Tensor:
+    return type(module).forward(module, x) if x.requires_grad else product(x)  # a packed kernel has no backward pass

@@ -14,7 +14,7 @@ from hime_core.common import distributed
 from hime_core.common.errors import HimeError
 from hime_core.common.files import staged
 from hime_core.common.keys import work_key
-from hime_core.common.progress import Bar, slices
+from hime_core.common.progress import Bar, portion, slices
 from hime_core.data.datasets import Sample
 from hime_core.editing.edit import Edit, HeadGains
 from hime_core.engine.values import Generation, PhotoPrompt
@@ -51,6 +51,7 @@ CONSTANTS = soft_counts.CONSTANTS | {
     "margins": statistics.MARGINS,
 }
 _PHOTOS_A_SAVE = 4
+_CAPTIONING_SHARE = {"long": 0.25, "short": 0.08}  # of the time
 
 type Replies = dict[str, tuple[PhotoPrompt, Generation]]  # about one photo, by length
 
@@ -76,14 +77,18 @@ def fit_gains(method: Method, calibration: Calibration) -> HeadGains:
                 progress.start_round(edited=number % 2 == 1)
             factors = method.factors(setting, progress.interim, calibration.his)
             edit = Edit(method.label(setting), setting, vlm.identity, factors)
-            captions = {n: calibration.answers([asked[n][p] for p in photos], TOKENS[n], edit) for n in TOKENS}
+            captions = {}
+            for length, tokens in TOKENS.items():
+                with portion(_CAPTIONING_SHARE[length] * len(photos) / len(samples)):
+                    captions[length] = calibration.answers([asked[length][p] for p in photos], tokens, edit)
             written = [caption for own in captions.values() for caption in own]
             counts = SoftCounts(vlm, calibration.checker, written, calibration.vocabulary.categories)
             for part in slices(photos[progress.done - photos[0] :], _PHOTOS_A_SAVE * distributed.world_size()):
                 new = Statistics(gain_shape(vlm))
                 for photo in distributed.shard(part):
                     replies = {n: (asked[n][photo], captions[n][photo - photos[0]]) for n in TOKENS}
-                    _learn(calibration, counts, replies, edit, photo, samples[photo], new)
+                    with portion((1 - sum(_CAPTIONING_SHARE.values())) / len(samples)):
+                        _learn(calibration, counts, replies, edit, photo, samples[photo], new)
                 progress.add(new, len(part))
                 bar.update(len(part))
     return progress.statistics.solve()
