@@ -1,6 +1,6 @@
 """Time what a user waits for on the page, in Chromium, and on the command line."""
 
-import statistics
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,25 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import typer
 
 from hime_core.common.files import ASSETS
-from tests.helpers.browser import chromium, running_app, upload, visit
+from tests.helpers.browser import chromium, running_app, slide, upload, visit
 
 _PHOTO = ASSETS / "examples" / "photographer.jpg"
-# Timed inside the page: from the slider's event until the plot's title, and then a finished caption, follow it.
-_MOVE = """async (k) => {
-    const slider = document.querySelector("#k input[type=range]"), start = performance.now();
-    const until = async (done) => {
-        while (!done()) await new Promise((wake) => setTimeout(wake, 5));
-        return (performance.now() - start) / 1000;
-    };
-    slider.value = k;
-    slider.dispatchEvent(new Event("input", {bubbles: true}));
-    const plot = until(() => document.querySelector("#his-chart").textContent.includes(`with k = ${k}`));
-    const caption = until(() => document.querySelector("#status [data-setting]")?.dataset.setting.includes(` k=${k} `));
-    return [await plot, await caption];
-}"""
 
 
 @contextmanager
@@ -39,42 +27,54 @@ def timing(job: str) -> Iterator[None]:
 
 
 def compare(page: Any, photo: Path) -> None:
+    """Upload a photo, and wait until its captions are marked."""
+    if (remove := page.locator("#photo").get_by_label("Remove Image")).count():
+        remove.click()
+        page.locator(".hime-card").first.wait_for(state="detached")
+    start = time.perf_counter()
     upload(page, photo)
-    page.locator("#status [data-setting]").wait_for(timeout=120_000)
+    page.locator("#original .hime-caption", has_text=re.compile(r"\w")).wait_for(timeout=120_000)
+    print(f"| page: {photo.name}, first words | {time.perf_counter() - start:.2f} |")
+    page.locator(".hime-cards[data-done=true]").wait_for(timeout=120_000)
+    print(f"| page: {photo.name}, three captions with their marks | {time.perf_counter() - start:.2f} |")
 
 
-def time_page(page: Any) -> None:
-    for job, photo in [
-        ("first comparison, while the models load", ASSETS / "examples" / "cat.jpg"),
-        ("new photo", _PHOTO),
-    ]:
-        with timing(f"page: {job}, marks included"):
-            compare(page, photo)
-        if photo != _PHOTO:
-            page.locator("#photo").get_by_label("Remove Image").click()
-            page.locator("#status [data-setting]").wait_for(state="detached")
-    for job in ("new", "known"):
-        moves = []
-        for k in (5, 10, 14, 7, 12):
-            moves.append(page.evaluate(_MOVE, k))
-            page.wait_for_timeout(500)
-        plot, caption = map(statistics.median, zip(*moves, strict=True))
-        print(f"| page: slider to a {job} caption | {caption:.2f} |\n| page: the plot, in those moves | {plot:.2f} |")
+def time_page(page: Any, photos: int) -> None:
+    """The first photo also waits for the model."""
+    for photo in sorted((ASSETS / "examples").glob("*.jpg"))[:photos]:
+        compare(page, photo)
+    for place in (0, -1):
+        with timing(f"page: a click on the {'last' if place else 'first'} marked word"):
+            page.locator("#original .hime-caption mark").nth(place).click()
+            page.locator(".hime-map").wait_for()
+        page.get_by_role("button", name="Close").click()
+        page.locator(".hime-why").wait_for(state="detached")
+    for job, k in (("new", 8), ("known", 15)):
+        with timing(f"page: slider to a {job} caption"):
+            slide(page, "k", k)
+            page.locator(f".hime-cards[data-done=true] #edited[data-setting*=' k={k} ']").wait_for(timeout=120_000)
+    (app,) = (child for child in psutil.Process().children() if "app.py" in child.cmdline())
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{app.pid}/status").read_text())
+    print(f"| page: peak memory of the app, GB | {int(peak[1] if peak else 0) * 1024 / 1e9:.2f} |")
 
 
 def hime(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", "hime_ui", *map(str, arguments)], check=True, capture_output=True)
 
 
-def time_usual(browser: Any) -> None:
+def time_usual(browser: Any, photos: int) -> None:
     for arguments in (["--help"], ["compare", str(_PHOTO)]):
         with timing(f"`hime {arguments[0]}`"):
             hime(*arguments)
     start = time.perf_counter()
     with running_app() as url:
-        page = visit(browser, url)
-        print(f"| page: start to a usable page | {time.perf_counter() - start:.2f} |")
-        time_page(page)
+        print(f"| page: start until it is served | {time.perf_counter() - start:.2f} |")
+        with timing("page: opened, until the first comparison shows"):
+            page = visit(browser, url)
+        time_page(page, photos)
+        page.close()
+        with timing("page: the same, once the model has loaded"):
+            visit(browser, url)
 
 
 def time_wide(browser: Any, data: Path, profile: Path) -> None:
@@ -98,14 +98,14 @@ def time_wide(browser: Any, data: Path, profile: Path) -> None:
             page.close()
 
 
-def main(wide: Path | None = None) -> None:
+def main(wide: Path | None = None, photos: int = 3) -> None:
     """With --wide DATA, a labelled dataset to fit a tiled profile on, time the costly options instead."""
     print("| job | seconds |\n|---|---|")
     with chromium() as browser, tempfile.TemporaryDirectory() as scratch:
         if wide:
             time_wide(browser, wide, Path(scratch) / "tiled.safetensors")
         else:
-            time_usual(browser)
+            time_usual(browser, photos)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,11 @@ def serving(model: Path, tower: Path, decoding: Decoding) -> Iterator[Callable[[
         image = {"url": "data:image/jpeg;base64," + base64.b64encode(photo.read_bytes()).decode()}
         content: list = [{"type": "image_url", "image_url": image}, {"type": "text", "text": decoding.prompt}]
         answer = client.chat.completions.create(
-            model="", messages=[{"role": "user", "content": content}], max_tokens=decoding.max_new_tokens, temperature=0, n=2
+            model="",
+            messages=[{"role": "user", "content": content}],
+            max_tokens=decoding.max_new_tokens,
+            temperature=0,
+            n=2,
         )
         return (answer.choices[0].message.content or "").strip()
 

@@ -7,17 +7,21 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 import typer
 
 import hime_core as hime
+from benchmarks import llama_cpp
 from benchmarks.plain_route import PlainRoute
 from hime_core.analysis.capture import capture
 from hime_core.common import defaults
 from hime_core.data.pairs import PairBuilder
+from hime_core.engine.asking import shared_length
 from hime_core.engine.forcing import prefill, teacher_force
 from hime_core.engine.inputs import prompts_for
 from hime_core.engine.values import Decoding
@@ -64,7 +68,21 @@ def time_fit(vlm: hime.VLM, plain: PlainRoute, paired: list[hime.Sample]) -> Non
     row("capture beside a bare forward pass, a pair", forward / len(batch), captured / len(batch))
 
 
-def time_comparisons(vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, photos: list[Path]) -> None:
+def time_steps(vlm: hime.VLM, profile: hime.Profile, photo: Path) -> None:
+    linears = [m for m in (*vlm.decoder.modules(), vlm.model.lm_head) if isinstance(m, torch.nn.Linear)]
+    inputs = [torch.ones(2, 1, m.in_features, dtype=vlm.model.dtype, device=vlm.device) for m in linears]
+    with vlm.editing(), torch.inference_mode():
+        bare = median(timed(lambda: [m.forward(x) for m, x in zip(linears, inputs, strict=True)])[0] for _ in range(15))
+    moments: list[float] = []
+    vlm.generate(
+        [vlm.encode(photo)] * 2, [None, profile.edit()], 48, on_text=lambda _: moments.append(time.perf_counter())
+    )
+    row("a step of both captions, beside its bare products", bare, median(b - a for a, b in pairwise(moments)))
+
+
+def time_comparisons(
+    vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, photos: list[Path], gguf: list[Path]
+) -> None:
     edit = profile.edit()
     caches = {photo: PhotoCache() for photo in photos}
 
@@ -76,6 +94,13 @@ def time_comparisons(vlm: hime.VLM, plain: PlainRoute, profile: hime.Profile, ph
     slow, theirs = timed(lambda: [text for photo in photos for text in plain.both(photo)])
     fast, texts = timed(lambda: [text for photo in photos for text in ours(photo, edit)])
     row("first comparison of a photo", slow / len(photos), fast / len(photos), theirs, texts)
+    for model in gguf[1:]:
+        with llama_cpp.serving(model, gguf[0], plain.decoding) as caption:
+            slow, peers = timed(lambda: [caption(photo) for photo in photos])
+        row(f"the same, beside llama.cpp with {model.name}", slow / len(photos), fast / len(photos))
+        for side, name in enumerate(["original", "edited"]):
+            alike = [shared_length([a.split(), b.split()]) for a, b in zip(peers, theirs[side::2], strict=True)]
+            print(f"| its opening words that the {name} model shares | | | | {alike} |")
     moves = {
         "slider: half the k": profile.edit(k=max(1, edit.setting.k // 2)),
         "slider: another method": profile.edit("nullu", paper=True),
@@ -116,8 +141,12 @@ def main(
     tokens: int = defaults.NEW_TOKENS,
     beams: int = 1,
     tiled: bool = False,
+    gguf: list[Path] | None = None,
 ) -> None:
-    """DATA is a labelled dataset that no shipped profile was fitted on. Each job gets photos of its own."""
+    """DATA is a labelled dataset that no shipped profile was fitted on. Each job gets photos of its own.
+
+    For llama.cpp, give --gguf for the vision tower, and again for each file of the edited model.
+    """
     scratch = tempfile.TemporaryDirectory()
     os.environ["HIME_CACHE"] = scratch.name
     vlm, samples = hime.load(model, tiled=tiled), hime.read_dataset(data)
@@ -134,7 +163,10 @@ def main(
     if "fit" in job:
         time_fit(vlm, plain, paired[:pairs])
     if "compare" in job:
-        time_comparisons(vlm, plain, profile, [sample.image for sample in samples[photos : photos + plain_photos]])
+        time_comparisons(
+            vlm, plain, profile, [sample.image for sample in samples[photos : photos + plain_photos]], gguf or []
+        )
+        time_steps(vlm, profile, samples[photos].image)
     if "evaluate" in job:
         time_evaluation(vlm, plain, profile, samples[:photos], plain_photos, Path(scratch.name) / "run")
     on_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -129,9 +129,8 @@ class Profile:
         his, tuned = self._his_for(setting), self.provenance.tuned.get(setting.method)
         factors = self.method(setting.method).factors(setting, self.subspace(setting), his)
         measured = tuned.measured if tuned and label(tuned.setting) == label(setting) else None
-        return Edit(
-            label(setting), setting, self.model, factors, measured, self.provenance.photos, self.provenance.marks
-        )
+        known, losses = self.provenance, tuned.losses if tuned and measured else ()
+        return Edit(label(setting), setting, self.model, factors, measured, known.photos, known.marks, losses)
 
     def with_tuned(self, tuned: Tuned) -> "Profile":
         return self.recording(tuned={**self.provenance.tuned, tuned.setting.method: tuned})

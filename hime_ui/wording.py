@@ -79,7 +79,7 @@ def average(results: Results, arm: ArmScores) -> str:
 
 def _changes(before: Mapping[str, float | None], after: Mapping[str, float | None]) -> str:
     titles = {
-        "chair_s": "the share of captions that invent a common object (CHAIRs)",
+        "chair_s": "the number of captions that invent a common object",
         "denied": "invented objects",
         "other_denied": "other invented objects",
         "recall_without_person": "true objects found",

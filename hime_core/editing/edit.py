@@ -99,6 +99,7 @@ class Edit:
     measured: Measurement | None = field(default=None, repr=False)
     fitted_on: Sequence[CalibrationPhoto] = field(default=(), repr=False)
     marks: MarkCalibration | None = field(default=None, repr=False)  # its profile's, for judging its captions
+    losses: Sequence[str] = field(default=(), repr=False)  # the guards that it broke when it was measured
 
     @cached_property
     def digest(self) -> str:

@@ -105,7 +105,7 @@ class Interview:
             yield outputs
 
 
-def shared_length(rows: Sequence[Sequence[int]]) -> int:
+def shared_length(rows: Sequence[Sequence[object]]) -> int:
     """How many tokens all rows start with, leaving each at least one."""
     columns = zip(*(row[:-1] for row in rows), strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))

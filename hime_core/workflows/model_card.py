@@ -56,7 +56,7 @@ def _scores(edit: Edit) -> str:
     return "\n".join(
         [
             f"On the {measured.photos} photos that chose it, so a little flattering, at {measured.tokens} tokens. "
-            f"Verdict: {measured.verdict}.\n",
+            f"Verdict: {measured.verdict}." + "".join(f" It missed a guard: {loss}." for loss in edit.losses) + "\n",
             "| measure | original | edited |\n|---|---|---|",
             *rows,
         ]

@@ -14,7 +14,6 @@ from hime_core.data.images import SUFFIXES
 from hime_core.methods import METHODS, find_method
 from hime_core.profile import Profile
 from hime_ui.markup import parts
-from hime_ui.page.background import LONG_JOBS
 from hime_ui.page.choices import OwnProfile
 from hime_ui.page.session import Session, Task
 from hime_ui.page.studio import Studio
@@ -41,7 +40,7 @@ class _MakingProfile(Task):
 
 @dataclass(frozen=True)
 class Calibrating(_MakingProfile):
-    title, queue, lasting = "Calibrating", LONG_JOBS, True
+    title, lasting = "Calibrating", True
 
     files: tuple[str, ...]
     method: str

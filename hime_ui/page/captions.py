@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from hime_core.common.errors import HimeError
 from hime_core.engine.values import Decoding, check_prompt
+from hime_core.judging.checker import shipped_calibration
 from hime_core.judging.verdicts import Caption
 from hime_core.methods import METHODS, PAPER, label
 from hime_core.objects.vocabulary import Mention
@@ -38,6 +39,7 @@ class Captioning(Task):
         check_prompt(session.choices.prompt)
         if model not in photo.caches and session.studio.pool.loading.is_usual:
             photo.caches[model] = examples.stored_cache(photo.path, session.profile) or PhotoCache()
+        photo.judge_by(model, shipped_calibration(session.profile.model) or session.profile.provenance.marks)
         return cls(photo, model, editings, session.decoding)
 
     def known(self) -> list[str] | None:

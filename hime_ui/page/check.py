@@ -15,7 +15,6 @@ from hime_core.data.captions import CaptionLine, read_captions, require_text
 from hime_core.data.images import SUFFIXES
 from hime_core.workflows.check import CheckedLine
 from hime_ui.markup import parts, thumbnail
-from hime_ui.page.background import LONG_JOBS
 from hime_ui.page.session import Session, Task
 from hime_ui.page.studio import ProfileSource, Studio, opened
 from hime_ui.page.uploads import copy_by_name, require_small
@@ -71,7 +70,7 @@ class CheckingOne(Task):
 
 @dataclass(frozen=True)
 class CheckingFile(Task):
-    title, queue, lasting = "Checking a file of captions", LONG_JOBS, True
+    title, lasting = "Checking a file of captions", True
 
     judge: _Judge
     files: tuple[str, ...]

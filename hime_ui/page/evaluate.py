@@ -18,7 +18,6 @@ from hime_core.evaluation.manifest import run_photos
 from hime_core.evaluation.results import ArmScores, Results, shipped_results
 from hime_ui import result_charts as charts
 from hime_ui.markup import page_parts, parts, thumbnail
-from hime_ui.page.background import LONG_JOBS
 from hime_ui.page.session import Session, Task
 from hime_ui.page.studio import Editing, Studio
 from hime_ui.page.uploads import open_scores
@@ -31,7 +30,7 @@ _BATCH_SIZE = 32  # photos that a cancelled run may lose
 
 @dataclass(frozen=True)
 class Evaluating(Task):
-    title, queue, lasting = "Evaluating", LONG_JOBS, True
+    title, lasting = "Evaluating", True
 
     editing: Editing
     decoding: Decoding

@@ -25,7 +25,6 @@ TITLES = {
     "nuthatch": "A nuthatch on a tree",
     "cables": "The cables of a bridge",
     "dogs": "Two dogs on a balcony",
-    "garden": "A painting of a garden",
     "reading": "A painting of a girl who reads",
 }
 PATHS = {name: str(FOLDER / f"{name}.jpg") for name in TITLES}

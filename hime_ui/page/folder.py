@@ -15,7 +15,6 @@ from hime_core.evaluation.intervals import win_rate
 from hime_core.workflows.compare_all import ComparedPhoto, list_photos, worst_first
 from hime_ui import photo_report
 from hime_ui.markup import page_parts, parts, thumbnail
-from hime_ui.page.background import LONG_JOBS
 from hime_ui.page.session import Session, Task
 from hime_ui.page.studio import Editing, Studio
 from hime_ui.page.uploads import copy_by_name
@@ -38,7 +37,7 @@ class Compared:
 
 @dataclass(frozen=True)
 class Comparing(Task):
-    title, queue, lasting = "Comparing photos", LONG_JOBS, True
+    title, lasting = "Comparing photos", True
 
     editing: Editing
     decoding: Decoding

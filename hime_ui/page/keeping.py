@@ -18,6 +18,7 @@ from hime_ui.page.links import link
 from hime_ui.page.photo import Photo
 from hime_ui.page.session import Session, Task
 from hime_ui.page.studio import Editing, Studio
+from hime_ui.page.turns import FairQueue
 from hime_ui.page.widgets import download, or_status, panel
 from hime_ui.page.wiring import View, Wiring
 from hime_ui.slide import draw_slide
@@ -27,7 +28,7 @@ _FORMATS = [("PEFT adapter", "adapter"), ("Merged checkpoint, as large as the mo
 
 @dataclass(frozen=True)
 class Exporting(Task):
-    title, queue = "Exporting", LONG_JOBS
+    title = "Exporting"
 
     editing: Editing
     format: str
@@ -36,6 +37,10 @@ class Exporting(Task):
     def of(cls, session: Session) -> Self:
         # Visitors could fill a shared disk with checkpoints.
         return cls(session.editing(), session.choices.export_format if session.studio.local else "adapter")
+
+    @property
+    def queue(self) -> FairQueue:
+        return LONG_JOBS if self.format == "merged" else super().queue
 
     def run(self, session: Session) -> Path:
         edit = self.editing.edit

@@ -20,7 +20,7 @@ _TITLE = "<h1>HIME Studio</h1><span>AI captions invent objects. A small weight e
 class Masthead:
     def __init__(self, studio: Studio, wiring: Wiring) -> None:
         with gr.Row(elem_id="masthead"):
-            panel(None, _TITLE, scale=2)
+            panel(None, _TITLE, scale=2, min_width=300)
             self._model = gr.Dropdown(
                 [(((known := KNOWN_MODELS.get(name)) and known.title) or name, name) for name in studio.models],
                 allow_custom_value=studio.local,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from PIL import Image
 
+from hime_core.editing.provenance import MarkCalibration
 from hime_core.engine.arms import ORIGINAL, Arm
 from hime_core.engine.values import Decoding, Generation
 from hime_core.judging.labels import Labels, object_name
@@ -22,10 +23,17 @@ _CAPTIONS_A_PHOTO = 256  # that are remembered
 class Photo:
     path: str
     caches: dict[str, PhotoCache] = field(default_factory=dict)  # by model
+    _calibrations: dict[str, MarkCalibration | None] = field(default_factory=dict)  # behind each cache's findings
 
     @property
     def picture(self) -> Image.Image:
         return open_photo(self.path)
+
+    def judge_by(self, model: str, calibration: MarkCalibration | None) -> None:
+        """Forget the findings that another profile's calibration gave."""
+        if self._calibrations.setdefault(model, calibration) != calibration and model in self.caches:
+            self.caches[model] = PhotoCache(self.caches[model].generations)
+        self._calibrations[model] = calibration
 
     def written(self, model: str, arms: Sequence[Arm], decoding: Decoding) -> list[Generation | None]:
         """The original's caption and each arm's, as far as they are known."""

@@ -22,7 +22,7 @@ from hime_core.editing.settings import Setting
 from hime_core.engine.values import Decoding
 from hime_core.methods import PAPER
 from hime_core.profile import Profile
-from hime_ui.page.background import SHORT_JOBS, Job
+from hime_ui.page.background import LONG_JOBS, SHORT_JOBS, Job
 from hime_ui.page.choices import PUBLISHED, Choices
 from hime_ui.page.photo import Photo
 from hime_ui.page.studio import Editing, ProfileSource, Studio, opened
@@ -36,14 +36,17 @@ class Task:
     """A request for some work. Its fields are all that the result depends on, so it is the result's key."""
 
     title: ClassVar[str]  # beside its progress bar
-    queue: ClassVar[FairQueue] = SHORT_JOBS
-    lasting: ClassVar[bool] = False  # whether it goes on when the choices no longer ask for it
+    lasting: ClassVar[bool] = False  # whether it is long, and so goes on when the choices no longer ask for it
     kept: ClassVar[int] = 1  # results
 
     @classmethod
     def of(cls, session: "Session") -> Self:
         """The task that the present choices make. Raises HimeError if they make none."""
         raise NotImplementedError
+
+    @property
+    def queue(self) -> FairQueue:
+        return LONG_JOBS if self.lasting else SHORT_JOBS
 
     def known(self) -> Any:
         """The result, if it needs no work."""
@@ -158,7 +161,9 @@ class Session:
             raise HimeError(f"{kind.title} is still under way; wait for it, or cancel it first.")
         self._drop(kind)
         self._stored(kind).pop(task, None)
-        job = Job(partial(task.run, self), self._is_followed, kind.queue)
+        if kind.kept == 1:  # its files are about to be replaced
+            self._stored(kind).clear()
+        job = Job(partial(task.run, self), self._is_followed, task.queue)
         job.future.add_done_callback(lambda _: self.changed.set())
         self.jobs[kind] = task, job
 

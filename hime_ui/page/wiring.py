@@ -14,10 +14,11 @@ import gradio as gr
 from cachetools import LRUCache
 
 from hime_core.common.errors import HimeError
+from hime_ui.markup import parts
 from hime_ui.page.session import Session, Task
 
 SESSIONS = 1000  # beyond this, the one that has been idle longest is forgotten
-_PAUSES = {False: 0.25, True: 1.0}  # seconds between updates while a job runs, by whether all jobs are long
+_PAUSES = {False: 0.4, True: 1.0}  # seconds between updates while a job runs, by whether all jobs are long
 
 # The page shows its own progress, which Gradio's overlay would hide.
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
@@ -70,10 +71,14 @@ class Wiring:
         self._actions[component] = choice if callable(choice) else lambda s, value: s.choose(**{choice: value})
         for event in events or ["change" if isinstance(component, gr.Textbox) else "input"]:
             # A number is put right once it is let go of, and not while it is being typed.
-            self.on(getattr(component, event), None, component, typing=event == "change" and len(events) > 1)
+            typing = event == "change" and len(events) > 1
+            js = "() => [null]" if event == "clear" else None  # that event still carries the old value
+            self.on(getattr(component, event), None, component, typing=typing, js=js)
         return component
 
-    def on(self, event: Any, action: Action | None, *controls: Any, typing: bool = False) -> None:
+    def on(
+        self, event: Any, action: Action | None, *controls: Any, typing: bool = False, js: str | None = None
+    ) -> None:
         """At `event`, take in the values of `controls`, whose own events may be late, and then act."""
 
         def handle(request: gr.Request, *values: Any) -> int:
@@ -88,14 +93,23 @@ class Wiring:
                         page.shown[control] = page.shown.get(control, {}) | {"value": shown}
             return self.act(page.session, action)
 
-        event(handle, list(controls), self._pulse, preprocess=False, queue=False, trigger_mode="always_last", **QUIET)
+        event(
+            handle,
+            list(controls),
+            self._pulse,
+            js=js,
+            preprocess=False,
+            queue=False,
+            trigger_mode="always_last",
+            **QUIET,
+        )
 
     def act(self, session: Session, action: Action | None, *values: Any) -> int:
         with session.lock:
             try:
                 if action:
                     action(session, *values)
-            except HimeError as error:
+            except (HimeError, OSError) as error:
                 session.notice = session.worded(error)
         session.changed.set()
         return next(self._beats)
@@ -105,14 +119,15 @@ class Wiring:
         view: View = {}
         for tab, part in self.parts:
             view |= part.view(session) if tab in (None, session.choices.tab) else self._blank[part]
-        return {component: own if isinstance(own, dict) else {"value": own} for component, own in view.items()}
+        return {component: _properties(own) for component, own in view.items()}
 
     def finish(self, blocks: gr.Blocks, messenger: Any, tabs: gr.Tabs, follow_link: Action) -> None:
         """Call this once all parts are added. The page starts out as a new session's, so it needs no round trip."""
         fresh = self._new_session()
         views = {part: part.view(fresh) for _, part in self.parts}
         self._blank = {p: dict(filter(None, map(_emptied, view))) for p, view in views.items()}
-        self._first = self.draw(fresh)
+        controls = {component: _properties(own) for view in views.values() for component, own in view.items()}
+        self._first = controls | self.draw(fresh)
         for component, own in self._first.items():
             if not isinstance(component, gr.Image):  # Gradio must be given that when it is made
                 vars(component).update(_made(own))
@@ -130,9 +145,10 @@ class Wiring:
         identify = "() => [window.hime.secret(), location.search]"
         blocks.load(load, texts, [self._pulse, tabs], js=identify, preprocess=False, queue=False, **QUIET)
         messenger.submit(command, None, self._pulse, queue=False, trigger_mode="multiple", **QUIET)
-        outputs = list(dict.fromkeys(component for view in views.values() for component in view))
         # The browser runs one of these at a time, and asks again if the pulse changed meanwhile.
-        self._pulse.change(self._stream, None, outputs, trigger_mode="always_last", **QUIET)
+        # Gradio would run a hidden timer for each output, which takes a core from the model.
+        options: dict[str, Any] = {"trigger_mode": "always_last", "show_progress_on": [self._pulse], **QUIET}
+        self._pulse.change(self._stream, None, list(self._first), **options)
 
     def changes(self, page: Page) -> dict[Any, dict[str, Any]]:
         """The properties that a page has yet to be sent, which from now on count as sent."""
@@ -149,7 +165,7 @@ class Wiring:
             session = page.session
             session.changed.clear()
             changes, jobs = self.changes(page), list(session.jobs)
-            yield {component: gr.update(**_made(own)) for component, own in changes.items()} or gr.skip()
+            yield {component: _update(session, component, own) for component, own in changes.items()} or gr.skip()
             if not jobs:
                 return
             session.changed.wait(_PAUSES[all(kind.lasting for kind in jobs)])
@@ -162,6 +178,10 @@ class Wiring:
             return self._pages[name]
 
 
+def _properties(own: Any) -> dict[str, Any]:
+    return own if isinstance(own, dict) else {"value": own}
+
+
 def _emptied(component: Any) -> tuple[Any, dict[str, Any]] | None:
     """None for a control, which keeps its value."""
     if isinstance(component, gr.Plot) or (isinstance(component, gr.File) and component.interactive is False):
@@ -171,6 +191,13 @@ def _emptied(component: Any) -> tuple[Any, dict[str, Any]] | None:
 
 def _new(own: dict[str, Any], shown: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in own.items() if name not in shown or shown[name] != value}
+
+
+def _update(session: Session, component: Any, own: dict[str, Any]) -> Any:
+    try:
+        return gr.update(**_made(own))
+    except HimeError as error:  # such as a photo that has been deleted since
+        return parts.note(session.worded(error), "error") if isinstance(component, gr.HTML) else None
 
 
 def _made(own: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 ROOT = Path(__file__).parents[2]
 LOOPBACK_ONLY = ["--disable-background-networking", "--no-proxy-server"]
 LOOPBACK_ONLY += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-expect.set_options(timeout=int(os.environ.get("T", 120000)))  # the first caption may wait for a download
+expect.set_options(timeout=120_000)  # the first caption may wait for a download
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def chromium():
 
 def visit(browser, url, **options):
     page = browser.new_page(**{"viewport": {"width": 1366, "height": 768}, **options})
-    page.goto(url)
+    page.goto(url, wait_until="commit")
     expect(page.locator("#his-chart svg").first).to_be_visible()
     return page
 

@@ -175,6 +175,8 @@ def test_mistakes_are_explained_as_text_and_a_heic_photo_is_shown(page, samples,
     upload(page, tmp_path / "<b>${6*7}.png")
     expect(page.locator("#captions [role=alert]")).to_contain_text("is not an image")
     expect(page.locator("#captions [role=alert] b")).to_have_count(0)
+    page.locator("#photo").get_by_label("Remove Image").click()
+    expect(page.locator("#captions")).to_contain_text("Upload or paste a photo")
     Image.open(samples[0].image).save(tmp_path / "phone.heic")
     upload(page, tmp_path / "phone.heic")
     settled(page)

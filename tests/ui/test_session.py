@@ -12,8 +12,10 @@ import hime_core as hime
 from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.common.progress import Progress, listening
+from hime_core.editing.provenance import MarkCalibration
 from hime_ui.page import examples, links
 from hime_ui.page.captions import Captioning, columns
+from hime_ui.page.choices import OwnProfile
 from hime_ui.page.compare import correct
 from hime_ui.page.controls import move
 from hime_ui.page.keeping import Exporting
@@ -194,3 +196,13 @@ def test_a_calibration_is_one_bar_that_never_goes_back(vlm, samples, tmp_path):
         hime.calibrate(vlm, samples, tmp_path, detector=None)
     assert heard == sorted(heard)
     assert {int(10 * fraction) for fraction in heard} >= set(range(9))
+
+
+def test_marks_follow_the_calibration_of_the_profile_in_use(studio, profile, samples, tmp_path):
+    session, confidences = Session(studio, str(samples[0].image)), []
+    profile.recording(marks=MarkCalibration(slope=0.01, intercept=-5, claims=20)).save(tmp_path / "own")
+    for profiles in ({}, {studio.first_model: OwnProfile(tmp_path / "own", "own")}):
+        session.choose(tokens=24, profiles=profiles)
+        Captioning.of(session).run(session)
+        confidences.append(max(mention.confidence for mention in columns(session)[0].caption.mentions))
+    assert confidences[1] < 0.02 < confidences[0]
