@@ -14,7 +14,7 @@ import psutil
 import typer
 
 from hime_core.common.files import ASSETS
-from tests.helpers.browser import chromium, running_app, slide, upload, visit
+from tests.helpers.browser import chromium, running_app, slide, unfold, upload, visit
 
 _PHOTO = ASSETS / "examples" / "photographer.jpg"
 
@@ -70,11 +70,11 @@ def time_usual(browser: Any, photos: int) -> None:
     with running_app() as url:
         print(f"| page: start until it is served | {time.perf_counter() - start:.2f} |")
         with timing("page: opened, until the first comparison shows"):
-            page = visit(browser, url)
+            page = visit(browser, url, wait=False)
         time_page(page, photos)
         page.close()
         with timing("page: the same, once the model has loaded"):
-            visit(browser, url)
+            visit(browser, url, wait=False)
 
 
 def time_wide(browser: Any, data: Path, profile: Path) -> None:
@@ -91,7 +91,7 @@ def time_wide(browser: Any, data: Path, profile: Path) -> None:
         with running_app(*([] if slider else tiled)) as url:
             page = visit(browser, url)
             if slider:
-                page.get_by_role("button", name="More settings").click()
+                unfold(page, "More settings")
                 page.get_by_label(f"range slider for {slider}").fill(str(options[1]))
             with timing(f"page: {job}"):
                 compare(page, _PHOTO)

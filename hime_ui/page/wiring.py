@@ -84,6 +84,8 @@ class Wiring:
         def handle(request: gr.Request, *values: Any) -> int:
             page = self._page(request)
             for control, value in zip(controls, map(_plain, values), strict=True):
+                if value is None and isinstance(control, gr.Slider):
+                    continue  # an emptied box, which Gradio fills again once it is left
                 if value == page.shown.get(control, {}).get("value", ...):
                     continue  # the browser only repeats what it was sent
                 self.act(page.session, self._actions[control], value)

@@ -46,10 +46,12 @@ def chromium():
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=LOOPBACK_ONLY)
 
 
-def visit(browser, url, **options):
+def visit(browser, url, wait=True, **options):
     page = browser.new_page(**{"viewport": {"width": 1366, "height": 768}, **options})
     page.goto(url, wait_until="commit")
     expect(page.locator("#his-chart svg").first).to_be_visible()
+    if wait:
+        mounted(page)
     return page
 
 
@@ -68,9 +70,21 @@ def settled(page):
 
 def shorten(page, tokens=12):
     """Short captions keep the tests quick."""
-    page.get_by_role("button", name="More settings").click()
+    unfold(page, "More settings")
     slide(page, "token-limit", tokens)
     expect(page.locator(".hime-link")).to_have_attribute("href", re.compile(f"tokens={tokens}&"))
+
+
+def unfold(page, name):
+    page.get_by_role("button", name=name).click()
+    mounted(page)
+
+
+def mounted(page):
+    """Gradio sets the controls that it has just mounted to their first values, over anything typed in that instant."""
+    page.wait_for_timeout(400)
+    for _ in range(2):
+        page.evaluate("new Promise((done) => requestIdleCallback(done, {timeout: 3000}))")
 
 
 def in_use(page):
@@ -88,6 +102,7 @@ def letters_of(text):
 
 def open_tab(page, name):
     page.get_by_role("tab", name=name).click()
+    mounted(page)
 
 
 def choose(page, dropdown, option):

@@ -21,6 +21,7 @@ def test_label_writes_a_dataset_with_unsure_objects_apart(cli, detector_folder, 
     cli("label", held_out_file.parent, "--out", tmp_path / "labels.jsonl", "--detector", detector_folder)
     samples = hime.read_dataset(tmp_path / "labels.jsonl")
     assert [(sample.objects, sample.unsure) for sample in samples] == [({"dog"}, {"cat"})] * 8
+    assert detector_folder.name in hime.Chair(samples).details["labels"]
 
 
 @pytest.mark.real

@@ -8,7 +8,20 @@ import zipfile
 from xml.etree import ElementTree
 
 import pytest
-from browser import caption, choose, in_use, letters_of, open_tab, running_app, settled, shorten, slide, upload, visit
+from browser import (
+    caption,
+    choose,
+    in_use,
+    letters_of,
+    open_tab,
+    running_app,
+    settled,
+    shorten,
+    slide,
+    unfold,
+    upload,
+    visit,
+)
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -161,7 +174,7 @@ def test_the_check_tab_marks_one_caption_or_a_file_and_keeps_text_as_text(page, 
     expect(page.locator("#checked .hime-caption")).to_have_count(0)
 
     (tmp_path / "alt.csv").write_text(f"image,text\nsome/{samples[1].image.name},A lamp.\ngone.png,A rug.\n")
-    click(page, "Check a file of captions")
+    unfold(page, "Check a file of captions")
     page.locator("#check-files input[type=file]").set_input_files([tmp_path / "alt.csv", samples[1].image])
     expect(page.locator("#check-files .file-preview")).to_contain_text("alt")
     click(page, "Check the file")
@@ -220,7 +233,7 @@ def test_the_evaluate_tab_loads_and_extends_a_run_and_sets_the_sliders(cli, tiny
     options = ["--k", 2, "--k", 7, "--layers", "0:2", "--layers", "1:3", "--max-new-tokens", TOKENS]
     cli("sweep", data, "--out", run := tmp_path / "run", *options, *tiny)
     open_tab(page, "Evaluate")
-    click(page, "Run or load an evaluation")
+    unfold(page, "Run or load an evaluation")
     page.get_by_label("Run folder").fill("~photos/x")
     click(page, "Load the run folder")
     expect(page.locator("#jobs")).to_contain_text("Cannot read ~photos/x")

@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image
 from plain import Plain
+from textblob.en import lexicon
 from tiny_models import FAMILIES, save_tiny_model
 from toys import Knowing
 
@@ -62,3 +63,11 @@ def test_the_command_gives_what_python_and_check_give(cli, tiny, vlm, profile, s
 def test_a_win_rate_has_wilsons_interval():
     assert win_rate(8, 2) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
     assert win_rate(0, 0) is None
+
+
+def test_a_directions_words_are_whole_and_distinct(vlm):
+    for words in hime.direction_words(
+        vlm, torch.randn(1, vlm.identity.width, generator=torch.Generator().manual_seed(0))
+    )[0]:
+        assert len(set(words)) == 6
+        assert all(word.isalpha() and word in lexicon for word in words)

@@ -66,7 +66,9 @@ class FastEngine(Engine):
         adjust: Adjust = None,
     ) -> list[Generation]:
         recorder, model = self.recorder, self.vlm.model
-        with self.vlm.editing(edits), torch.inference_mode(), ExitStack() as patches:
+        # Inference mode makes small operations cheaper. bitsandbytes would keep tensors that no fit could then use.
+        lean = model.device.type == "cpu" and not self.vlm.quantize
+        with self.vlm.editing(edits), torch.inference_mode(lean), torch.no_grad(), ExitStack() as patches:
             inputs = prompts.prefill() if len(edits) == 1 else prompts.without_prefill()
             drafted, windowed = None, any(inputs["cache"].is_sliding)
             if drafts and len(prompts.queries) == prompts.beams == 1 and not windowed:

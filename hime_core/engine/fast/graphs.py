@@ -14,6 +14,8 @@ import torch
 from hime_core.engine.fast.kv import pinned_cache
 from hime_core.engine.fast.overriding import overridden
 
+_TOLERANCE = 0.02  # of the norm of the states; the kernels are the same, so they differ at most by rounding
+
 
 class Recorder:
     """Records graphs one after another into the same memory."""
@@ -34,11 +36,21 @@ class Recorder:
                 output = step()
             finally:
                 graph.capture_end()
+        if self._last is None:
+            self._check(graph, output, step)
         self._last = graph
         while True:
             with torch.cuda.device(self._device):
                 graph.replay()
             yield output
+
+    def _check(self, graph: torch.cuda.CUDAGraph, output: Any, step: Callable[[], Any]) -> None:
+        """Raise unless a replay gives what the step itself does. Repeating a step writes the same keys again."""
+        with torch.cuda.device(self._device):
+            graph.replay()
+        replayed, plain = output.last_hidden_state.float().clone(), step().last_hidden_state.float()
+        if not (replayed - plain).norm() <= _TOLERANCE * plain.norm():
+            raise RuntimeError("a replayed CUDA graph does not give the result of the step that it recorded")
 
     @contextmanager
     def _aside(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from hime_core.engine.inputs import Query
 from hime_core.engine.vlm import VLM
 from hime_core.methods.grounded import MAPS
 from hime_core.models.hardware import free_bytes
+from hime_core.models.storage import NarrowLinear
 
 LONG_TOKENS = 224  # of the longest caption that is read
 _REMEDY = "Use `hime fit --no-grounded` or `hime tune --method hime`."
@@ -60,7 +61,8 @@ def working_bytes(vlm: VLM) -> tuple[int, int]:
     a_token = size * (12 * config.hidden_size + 3 * config.intermediate_size) + 8 * config.hidden_size
     attention_maps = size * heads * tokens * (vlm.device.type == "cpu")
     logits = 5 * 4 * LONG_TOKENS * config.vocab_size
-    return layers * tokens * (a_token + attention_maps) + logits, 6 * 8 * (layers * maps * heads) ** 2
+    widened = sum(size * part.weight.numel() for part in vlm.model.modules() if isinstance(part, NarrowLinear))
+    return layers * tokens * (a_token + attention_maps) + logits + widened, 6 * 8 * (layers * maps * heads) ** 2
 
 
 def require_room(vlm: VLM) -> None:
