@@ -1,6 +1,5 @@
 """The Evaluate tab: shipped results, and runs of the visitor's own."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,7 +18,7 @@ from hime_core.evaluation.results import ArmScores, Results, shipped_results
 from hime_ui import result_charts as charts
 from hime_ui.markup import page_parts, parts, thumbnail
 from hime_ui.page.session import Session, Task
-from hime_ui.page.studio import Editing, Studio
+from hime_ui.page.studio import Editing, Studio, typed_path
 from hime_ui.page.uploads import open_scores
 from hime_ui.page.widgets import drawn, or_status, panel, plot
 from hime_ui.page.wiring import Lazy, View, Wiring, uploads
@@ -156,7 +155,7 @@ def _add_upload(session: Session, value: object) -> None:
 def _own_path(session: Session, typed: str, what: str) -> Path:
     if not session.studio.local or not typed.strip():
         raise HimeError(f"Name {what}.")
-    return Path(os.path.expanduser(typed.strip()))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return typed_path(typed.strip())
 
 
 def _names(session: Session) -> tuple[list[str], str | None]:

@@ -1,6 +1,5 @@
 """The Folder tab: many photos before and after the edit, as a table or as a blind test."""
 
-import os
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,7 @@ from hime_core.workflows.compare_all import ComparedPhoto, list_photos, worst_fi
 from hime_ui import photo_report
 from hime_ui.markup import page_parts, parts, thumbnail
 from hime_ui.page.session import Session, Task
-from hime_ui.page.studio import Editing, Studio
+from hime_ui.page.studio import Editing, Studio, typed_path
 from hime_ui.page.uploads import copy_by_name
 from hime_ui.page.widgets import download, files_input, listed, or_status, panel
 from hime_ui.page.wiring import Lazy, View, Wiring
@@ -28,7 +27,6 @@ _SHOWN = 30  # photos; the downloads have them all
 @dataclass(eq=False)
 class Compared:
     photos: list[ComparedPhoto]
-    root: Path  # that their names start from
     table: Path
     report: Path
     trials: list[tuple[ComparedPhoto, int]]  # each photo whose captions differ, and which side has the edit's
@@ -54,7 +52,7 @@ class Comparing(Task):
 
     def run(self, session: Session) -> Compared:
         out, editing = session.folder("compared", empty=True), self.editing
-        root = Path(os.path.expanduser(self.path)) if self.path else out / "photos"  # noqa: PTH111
+        root = typed_path(self.path) if self.path else out / "photos"
         if self.files:
             root.mkdir()
             copy_by_name([Path(file) for file in self.files], root)
@@ -67,7 +65,7 @@ class Comparing(Task):
         photo_report.write_report(out / "captions.html", photos, about, root)
         differing = [p for p in photos if p.comparison and p.comparison.original.text != p.comparison.edited.text]
         trials = [(photo, random.randrange(2)) for photo in random.sample(differing, len(differing))]
-        return Compared(photos, root, out / "captions.csv", out / "captions.html", trials)
+        return Compared(photos, out / "captions.csv", out / "captions.html", trials)
 
 
 class FolderTab:

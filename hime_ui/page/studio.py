@@ -39,7 +39,7 @@ class Studio:
         if model in self.profiles:
             return self.profiles[model]
         self.require_listed(model)
-        folder = os.path.expanduser(model)  # noqa: PTH111 (pathlib's raises for an unknown user)
+        folder = typed_path(model)
         if model and os.path.isdir(folder):  # noqa: PTH112 (pathlib's raises for a name that is too long)
             if same := [p for p in self.profiles.values() if p.model.fingerprint == _fingerprint(folder)]:
                 return same[0]
@@ -77,6 +77,10 @@ class Editing:
         return Arm.of(self.edit)
 
 
+def typed_path(typed: str) -> Path:
+    return Path(os.path.expanduser(typed))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
 def opened(source: ProfileSource) -> Profile:
     return open_profile(source) if isinstance(source, Path) else source
 
@@ -87,5 +91,5 @@ def _edit(source: ProfileSource, setting: Setting) -> Edit:
 
 
 @lru_cache(maxsize=16)
-def _fingerprint(folder: str) -> str:
+def _fingerprint(folder: Path) -> str:
     return find_checkpoint(folder).fingerprint

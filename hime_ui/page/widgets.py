@@ -66,10 +66,10 @@ def download(path: Path | None) -> dict[str, Any]:
     return {"value": path and str(path), "visible": path is not None}
 
 
-def or_status(outcome: Outcome, show: Callable[[Any], Any] = lambda result: "", idle: str = "") -> Any:
+def or_status(outcome: Outcome, show: Callable[[Any], Any] = lambda result: "") -> Any:
     """A task's result as `show` draws it, or else why there is none."""
     if outcome.result is not None:
         return show(outcome.result)
     if outcome.task and outcome.error:
         return parts.note(outcome.error, "error")
-    return parts.note(text) if (text := "Working on it." if outcome.running else idle) else ""
+    return parts.note("Working on it.") if outcome.running else ""

@@ -25,7 +25,7 @@ def lean_steps(decoder: Any) -> Iterator[None]:
     """Enter this once the edits are applied. Hooks on a layer and on its linear maps go on working."""
     rotation = _Rotation()
     with ExitStack() as undo:
-        if decoder.device.type == "cpu" and decoder.config._attn_implementation == GROUPED:
+        if decoder.config._attn_implementation == GROUPED:
             for layer in filter(_is_plain_llama, decoder.layers):
                 undo.enter_context(overridden(layer, _Step(layer, rotation)))
         yield
