@@ -75,8 +75,8 @@ class Controls:
         unit = "attention heads" if isinstance(profile.subspace(setting), HeadGains) else "directions"
         return {
             self._slot: on | {"value": session.slot, "choices": [(slot_title(session, s), s) for s in session.slots]},
-            self._k: on
-            | {
+            self._k: {
+                "interactive": profile.rank(setting) > 1,
                 "value": setting.k,
                 "maximum": max(profile.rank(setting), 2),
                 "info": f"How many {unit} are edited in each layer",

@@ -26,7 +26,7 @@ def plot(name: str) -> gr.Plot:
 def slider(wiring: Wiring, choice: Any, title: str, info: str, low: float, high: float, step: float = 1) -> gr.Slider:
     name = title.lower().replace(" ", "-")
     made = gr.Slider(low, high, step=step, label=title, info=info, buttons=[], min_width=200, elem_id=name)
-    return wiring.control(made, choice, "change", "release")
+    return wiring.control(made, choice, "change")
 
 
 def photo_input(wiring: Wiring, choose: Callable[[Session, str | None], object], **options: Any) -> gr.Image:

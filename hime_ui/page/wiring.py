@@ -70,8 +70,9 @@ class Wiring:
         """Make a component's value a choice of that name, or hand it to an action."""
         self._actions[component] = choice if callable(choice) else lambda s, value: s.choose(**{choice: value})
         for event in events or ["change" if isinstance(component, gr.Textbox) else "input"]:
-            # A number is put right once it is let go of, and not while it is being typed.
-            typing = event == "change" and len(events) > 1
+            # A number is not put right while it is being typed. The browser mends a slider's once it is left,
+            # since a value from here could arrive after the next move, and undo it.
+            typing = event == "change" and isinstance(component, gr.Slider | gr.Number)
             js = "() => [null]" if event == "clear" else None  # that event still carries the old value
             self.on(getattr(component, event), None, component, typing=typing, js=js)
         return component

@@ -27,6 +27,13 @@ window.hime = {
   });
   on("click", ".hime-copy", () => navigator.clipboard.writeText(find(".hime-link").href));
 
+  // Gradio brings a slider's typed number into its range, but does not round it.
+  on("focusout", "input[data-testid=number-input][step='1']", (box) => {
+    if (!box.validity.stepMismatch) return;
+    box.value = Math.round(box.valueAsNumber);
+    box.dispatchEvent(new Event("input", { bubbles: true }));
+  });
+
   // The layer range: two handles that cannot cross, and a drag across the plot.
   const plot = () => find("#his-chart svg");
   const handles = () => [find("#first-layer"), find("#last-layer")];
