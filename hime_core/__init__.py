@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from hime_core.workflows.explain import explain as explain
     from hime_core.workflows.export import export as export
     from hime_core.workflows.fit import fit as fit
+    from hime_core.workflows.tabulate import tabulate as tabulate
     from hime_core.workflows.tune import tune as tune
 
 # Huge pages for large tensors: a batch's logits are new memory at every token, and small pages are slow to map.
@@ -62,6 +63,7 @@ _HOMES = {
     "read_captions": "data.captions",
     "read_dataset": "data.datasets",
     "shipped_profile": "profile",
+    "tabulate": "workflows.tabulate",
     "tune": "workflows.tune",
 }
 __all__ = list(_HOMES)

@@ -18,9 +18,11 @@ from hime_core.common.keys import work_key
 from hime_core.editing.edit import Edit, Fitted, HeadGains, Subspace
 from hime_core.editing.provenance import ModelIdentity, Provenance, Tuned
 from hime_core.editing.settings import PairStyle, Setting, Sink, Target, Weighting
+from hime_core.engine.arms import Arm
 from hime_core.methods import METHODS, PAPER, label
 from hime_core.methods.base import Method, layer_strengths
 from hime_core.methods.grounded import MAPS
+from hime_core.methods.naming import parse_arm
 from hime_core.models.digests import tensor_digest
 
 FORMAT_VERSION = 2  # version 1 is the same, but has no gains
@@ -131,6 +133,14 @@ class Profile:
         measured = tuned.measured if tuned and label(tuned.setting) == label(setting) else None
         known, losses = self.provenance, tuned.losses if tuned and measured else ()
         return Edit(label(setting), setting, self.model, factors, measured, known.photos, known.marks, losses)
+
+    def arm(self, text: str) -> Arm:
+        """One way to answer, written as for `--edit`: an edit, a decoder with its parameters, beams, or all of those.
+
+        Args:
+            text: Such as "hime k=5", "vcd alpha=2", "grounded dola" or "beams=3".
+        """
+        return parse_arm(text, self.edit, self.provenance)
 
     def with_tuned(self, tuned: Tuned) -> "Profile":
         return self.recording(tuned={**self.provenance.tuned, tuned.setting.method: tuned})

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hime_core.common.files import staged
-from hime_core.common.text import encodable
+from hime_core.common.text import as_cell, encodable
 from hime_core.workflows.compare_all import ComparedPhoto, worst_first
 from hime_ui.markup import environment, thumbnail
 from hime_ui.wording import GROUPS
@@ -24,7 +24,7 @@ def write_table(path: Path, compared: Sequence[ComparedPhoto], root: Path | None
             if pair := photo.comparison:
                 row |= {name: ", ".join(objects) for name, objects in pair.summary().items()}
                 row |= {"original": pair.original.text, "edited": pair.edited.text}
-            table.writerow({name: _as_text(encodable(cell)) for name, cell in row.items()})
+            table.writerow({name: as_cell(cell) for name, cell in row.items()})
 
 
 def is_table(path: Path) -> bool:
@@ -55,8 +55,3 @@ def totals(compared: Sequence[ComparedPhoto]) -> dict[str, int]:
 
 def _name(photo: ComparedPhoto, root: Path | None) -> str:
     return str(photo.image.relative_to(root) if root else photo.image)
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts as a formula does."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

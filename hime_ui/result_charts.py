@@ -83,7 +83,7 @@ def mme_chart(results: Results) -> go.Figure | None:
 
 
 def invented_chart(results: Results, arm: ArmScores) -> go.Figure | None:
-    first = results.arms[0]
+    first = results.baseline(arm)
     sides = [(first, GREY)] if arm is first else [(first, GREY), (arm, RED)]
     names = sorted(first.invented | arm.invented, key=lambda n: -max(side.invented.get(n, 0) for side, _ in sides))
     bars = [

@@ -14,9 +14,11 @@ from tiny_ports import PORTS, save_tiny_port
 import hime_core as hime
 from hime_core.analysis.capture import capture
 from hime_core.editing.edit import Factors, Site
+from hime_core.engine.arms import answer
 from hime_core.engine.asking import Interview
 from hime_core.engine.forcing import teacher_force
 from hime_core.engine.generate import Engine
+from hime_core.engine.values import PhotoPrompt
 from hime_core.evaluation.runner import read_answers
 from hime_core.methods import METHODS
 from hime_core.models.checkpoint import find_checkpoint
@@ -281,3 +283,30 @@ def test_an_interview_gives_the_answers_and_states_of_plain_single_runs(family, 
     openings = ["The image shows a dog", "a cat", "The image shows a dog and a bus"]
     expected = [plain.run(photo, text)[1][:2, -1] for text in openings]
     np.testing.assert_allclose(interview.read(openings, [0, 1]), expected, atol=1e-3, rtol=1e-3)
+
+
+NEUTRAL = [
+    "vcd alpha=0 beta=0",
+    "dola beta=1",
+    "opera penalty=0 rollbacks=0 beams=2",
+    "halc threshold=0 detector=none",
+    "woodpecker threshold=0 detector=none",
+    "lure uncertainty=1000 late=1",
+]
+ACTIVE = [
+    "vcd",
+    "dola",
+    "opera threshold=3",
+    "halc threshold=1 views=2 detector=none",
+    "woodpecker detector=none",
+    "lure",
+]
+
+
+@pytest.mark.parametrize("neutral, active", list(zip(NEUTRAL, ACTIVE, strict=True)))
+def test_a_decoder_is_neutral_when_asked_and_alike_alone_and_in_a_padded_batch(family, samples, neutral, active):
+    vlm, (neutral, active) = family.vlm, (family.profile.arm(f"random k=8 {text}") for text in (neutral, active))
+    prompts = [PhotoPrompt(sample.image, "Say " + "more " * n) for n, sample in enumerate(samples[:2])]
+    without, same, changed = answer(vlm, prompts, [replace(neutral, decoder=None), neutral, active], 14, 1)
+    assert same == without
+    assert changed[:1] == next(answer(vlm, prompts[:1], [active], 14, 1))

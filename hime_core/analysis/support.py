@@ -6,13 +6,25 @@ import torch
 from torch.nn.functional import conv2d, pad
 
 from hime_core.engine.attention_maps import reducing
-from hime_core.engine.forcing import Prefix, branch
+from hime_core.engine.forcing import Prefix, branch, rewound
+from hime_core.engine.inputs import Query
 from hime_core.engine.vlm import VLM
-from hime_core.models.families import crops_to_square
+from hime_core.models.families import crops_to_square, image_token_places
 
 _QUESTION, _VAGUE = "Is there {}?", "a thing"
 _ASKING_TOKENS = 2  # the noun's last, and the question mark
 _NEIGHBOUR = 0.25  # the weight of an adjacent cell in smoothing
+
+
+def support_map(vlm: VLM, query: Query, prefix: Prefix, noun: str, size: tuple[int, int]) -> torch.Tensor | None:
+    """A grid laid over a photo of this width and height, or None where the image tokens have no places.
+
+    `prefix` is the state after `query`, and after any reply. Call this inside `vlm.editing`.
+    """
+    if (places := image_token_places(vlm.model, vlm.processor, query.tokens["input_ids"], query.layout)) is None:
+        return None
+    photo = rewound(prefix, int(places.max()) + 2)  # with the token that ends the photo
+    return over_photo(vlm, support(vlm, photo, places, noun), *size)
 
 
 @torch.no_grad()

@@ -8,6 +8,8 @@ RANK = 32  # directions that a profile keeps for each layer
 MAX_HEADS = 256  # of one layer
 BINS = 100  # of the attention histograms behind HIS
 BATCH_SIZE = 160  # beyond this, a larger batch gains little and an interruption loses more
+TIMED_PHOTOS = 8  # for what each arm of a table costs
+TUNING_PHOTOS = 48  # for the arms of a table
 
 MAX_NEW_TOKENS = 4096
 MAX_BEAMS = 16

@@ -14,3 +14,8 @@ def encodable(text: str) -> str:
 def printable(text: str) -> str:
     """With an escape in place of everything that a terminal would obey."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], encodable(text))
+
+
+def as_cell(text: str) -> str:
+    """A spreadsheet would run a cell that starts as a formula does."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + encodable(text)

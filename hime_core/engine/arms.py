@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class Decoder(Protocol):
     """A way to choose tokens other than greedy or beam search. As a dataclass, its fields are its parameters.
 
-    The command line fills a field with `repr=False` from the profile's provenance, which must have one of that name.
+    `Profile.arm` fills a field with `repr=False` from the profile's provenance, which must have one of that name.
+    A decoder may also have `traits`, and a method `prepare(vlm)`, which `Arm.prepare` calls before any work.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -27,11 +28,28 @@ class Decoder(Protocol):
     ) -> list[Generation]: ...
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a decoder may say of itself, as its class attribute `traits`."""
+
+    title: str = ""  # in tables, where it is not the decoder's name
+    description: str = ""
+    adapted: bool = False  # whether it departs from its paper
+    beams: int | None = None  # that it needs by default
+    captions_only: bool = False  # whether it leaves an answer of yes or no alone
+    alternatives: tuple[str, ...] = ()  # the parameters that tuning tries, such as "alpha=0.5"
+
+
+def traits_of(decoder: object) -> Traits:
+    return getattr(decoder, "traits", Traits())
+
+
 @dataclass(frozen=True, eq=False)
 class Arm:
     name: str
     edit: Edit | None = None
     decoder: Decoder | None = None
+    beams: int | None = None  # its own, which take the place of those that a run or a comparison is given
 
     @classmethod
     def of(cls, arm: "Arm | Edit") -> "Arm":
@@ -40,12 +58,25 @@ class Arm:
     @property
     def digest(self) -> str:
         """Equal for arms that answer alike, so an edit of strength 0 has the original's."""
-        edit = (self.edit and self.edit.digest) or Edit.digest_of({})
-        return work_key(edit=edit, kind=type(self.decoder).__name__, decoder=self.decoder) if self.decoder else edit
+        key = (self.edit and self.edit.digest) or Edit.digest_of({})
+        if self.decoder:
+            key = work_key(edit=key, kind=type(self.decoder).__name__, decoder=self.decoder)
+        return work_key(arm=key, beams=self.beams) if self.beams else key
+
+    def prepare(self, vlm: "VLM") -> None:
+        """Load the other models that it needs, and raise HimeError if it cannot run on this one."""
+        if self.edit:
+            self.edit.model.require_same(vlm.identity)
+        if prepare := getattr(self.decoder, "prepare", None):
+            prepare(vlm)
 
 
 ORIGINAL = Arm("original")
 _TOKENS_A_LOOK = 150  # that a batch writes in about the time that the vision tower takes
+
+
+def original_with(beams: int) -> Arm:
+    return Arm(f"{ORIGINAL.name} beams={beams}", beams=beams)
 
 
 def answer(
@@ -55,12 +86,12 @@ def answer(
     looking = _TOKENS_A_LOOK / (_TOKENS_A_LOOK + len(arms) * max_new_tokens)
     with portion(looking):
         queries = vlm.encode_all(prompts)
-    for decoder, group in groupby(arms, lambda arm: arm.decoder):
+    for (decoder, beams), group in groupby(arms, lambda arm: (arm.decoder, arm.beams or num_beams)):
         edits = [arm.edit for arm in group]
         if decoder is None:
-            written = vlm.answer(queries, edits, max_new_tokens, num_beams)
+            written = vlm.answer(queries, edits, max_new_tokens, beams)
         else:
-            written = (decoder.generate(vlm, prompts, edit, max_new_tokens, num_beams) for edit in edits)
+            written = (decoder.generate(vlm, prompts, edit, max_new_tokens, beams) for edit in edits)
         for _ in edits:
             with portion((1 - looking) / len(arms)):
                 answers = next(written)

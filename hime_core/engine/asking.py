@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -65,14 +64,14 @@ class Interview:
         if as_written and all(ids[:start] == self._head for ids in prompts.values()):
             with vlm.editing():
                 if deepest not in self._photo:
-                    self._photo[deepest] = self._prefill(_without_last(self._query, len(self._tail)), layers)
+                    self._photo[deepest] = self._prefill(self._query.part(slice(-len(self._tail))), layers)
                 return self._after(self._photo[deepest], [(*prompts[p][start:], *reply) for p, reply in turns], layers)
         states = []
         for prompt, reply in turns:  # this processor changes its prompts, so it must see each
             query = self._encode(prompt)
             with vlm.editing():
                 row = (int(query.tokens["input_ids"][-1]), *reply)
-                states.append(self._after(self._prefill(_without_last(query, 1), layers), [row], layers))
+                states.append(self._after(self._prefill(query.part(slice(-1)), layers), [row], layers))
         return torch.cat(states)
 
     def _prefill(self, query: Query, layers: Sequence[int]) -> Prefix:
@@ -109,7 +108,3 @@ def shared_length(rows: Sequence[Sequence[object]]) -> int:
     """How many tokens all rows start with, leaving each at least one."""
     columns = zip(*(row[:-1] for row in rows), strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
-
-
-def _without_last(query: Query, tokens: int) -> Query:
-    return replace(query, tokens={name: values[:-tokens] for name, values in query.tokens.items()})

@@ -42,6 +42,10 @@ class FeatureCache:
                 self._memory.clear()
             self._model_key = digest
 
+    def forget(self) -> None:
+        with self._lock:
+            self._memory.clear()
+
     def key(self, pixels: Mapping[str, torch.Tensor]) -> str:
         return work_key(**{name: tensor_digest(tensor) for name, tensor in pixels.items()})
 

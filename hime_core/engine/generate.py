@@ -1,7 +1,8 @@
 """The plain engine: transformers' own `generate`, with each row of a batch under its edit."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,27 @@ if TYPE_CHECKING:
 type Edits = Sequence[Edit | None]  # one for the whole batch, or one for each row; None is the original model
 type OnText = Callable[[list[str]], None] | None
 type Adjust = Callable[[Any, Any], torch.Tensor] | None  # from the ids so far and the next logits to other logits
+
+
+class LayerReader:
+    """An `Adjust` that also reads, at each step, what these layers were given for every row's newest token."""
+
+    def __init__(self, layers: Sequence[int], adjust: Callable[[Any, Any, list[torch.Tensor]], torch.Tensor]) -> None:
+        self._layers, self._adjust = layers, adjust
+        self._states: dict[int, torch.Tensor] = {}
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return self._adjust(ids, scores, [self._states[layer] for layer in self._layers])
+
+    @contextmanager
+    def reading(self, layers: Any) -> Iterator[None]:
+        def keep(layer: int, module: Any, args: tuple[torch.Tensor, ...]) -> None:
+            self._states[layer] = args[0][:, -1].clone()
+
+        with ExitStack() as hooks:
+            for layer in self._layers:
+                hooks.enter_context(layers[layer].register_forward_pre_hook(partial(keep, layer)))
+            yield
 
 
 class Engine:
@@ -66,5 +88,6 @@ class Engine:
             return ids.new_zeros(len(ids), dtype=torch.bool)
 
         options = {"max_new_tokens": max_new_tokens, "num_beams": num_beams, "stopping_criteria": [report]}
-        ids = model.generate(**inputs, **options, logits_processor=[adjust] if adjust else None, do_sample=False)
+        with adjust.reading(self.vlm.layers) if isinstance(adjust, LayerReader) else nullcontext():
+            ids = model.generate(**inputs, **options, logits_processor=[adjust] if adjust else None, do_sample=False)
         return [Generation.of(row, tokenizer, self.vlm.end_tokens) for row in ids[:, start:].tolist()]

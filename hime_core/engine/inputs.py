@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from hime_core.models.digests import Weights
 _PHOTOS_A_GPU_BATCH = 16
 
 Turn = Callable[[], AbstractContextManager[None]]
+type Distort = Callable[[torch.Tensor], torch.Tensor] | None  # changes processed pixels; equal ones must do so alike
 
 
 def prompts_for(samples: Iterable[Sample], prompt: str) -> list[PhotoPrompt]:
@@ -51,6 +53,9 @@ class Query:
         tokens["input_ids"][len(self) :] = torch.tensor(reply, dtype=torch.long)
         return Query(tokens, self.layout, self.features)
 
+    def part(self, span: slice) -> "Query":
+        return Query({name: values[span] for name, values in self.tokens.items()}, self.layout, self.features)
+
 
 @dataclass
 class _ImageOutput(ModelOutput):
@@ -71,10 +76,10 @@ class Encoder:
         self._model, self._processor, self._image_settings = model, processor, image_settings
         self._cache = FeatureCache(weights)
         self._vision_inputs = set(inspect.signature(model.base_model.get_image_features).parameters)
-        self._files: LRUCache[tuple[str, str], _Prepared] = LRUCache(4096)  # by digest and prompt, without pixels
+        self._files: LRUCache[tuple[str, str, Distort], _Prepared] = LRUCache(4096)  # without pixels
         self._lock = threading.Lock()
 
-    def encode(self, prompts: Sequence[PhotoPrompt], turn: Turn) -> Generator[Query, None, None]:
+    def encode(self, prompts: Sequence[PhotoPrompt], turn: Turn, distort: Distort = None) -> Generator[Query]:
         """`turn` gives this thread the model. While a GPU works, threads open the next photos and store the last."""
         on_gpu = self._model.device.type == "cuda"
         batches = slices(prompts, _PHOTOS_A_GPU_BATCH if on_gpu else 1)
@@ -84,16 +89,21 @@ class Encoder:
                 self._cache.follow_weights()
         with ThreadPoolExecutor(THREADS) as pool:
             spread: Any = pool.map if on_gpu and len(prompts) > 1 else map
-            coming = spread(self._prepare, batches[0]) if batches else ()
+            prepare = partial(self._prepare, distort=distort)
+            coming = spread(prepare, batches[0]) if batches else ()
             for batch, following in zip(batches, [*batches[1:], ()], strict=False):
                 prepared: list[_Prepared] = list(coming)
                 found, new = self._features(prepared, turn)
                 kept = {p.key for p, one in zip(prepared, batch, strict=True) if one.persist}
                 storing += [pool.submit(self._cache.persist, key, found[key]) for key in new & kept]
-                coming = spread(self._prepare, following)
+                coming = spread(prepare, following)
                 yield from (Query(p.tokens, p.layout, found[p.key]) for p in prepared)
         for stored in storing:
             stored.result()
+
+    def forget(self) -> None:
+        """Empty the caches in memory, so that each photo is new again."""
+        self._cache.forget()
 
     def _features(self, prepared: list[_Prepared], turn: Turn) -> tuple[dict[str, Features], set[str]]:
         """Every photo's features by key, and the keys that were not in the cache."""
@@ -106,21 +116,21 @@ class Encoder:
                 }
         return found, set(unseen)
 
-    def _prepare(self, asked: PhotoPrompt) -> _Prepared:
+    def _prepare(self, asked: PhotoPrompt, distort: Distort) -> _Prepared:
         image, prompt, persist = asked
         path = Path(image) if isinstance(image, str | os.PathLike) else None
-        name = (file_digest(path), prompt) if path and path.is_file() else None
+        name = (file_digest(path), prompt, distort) if path and path.is_file() else None
         with self._lock:
             known = name and self._files.get(name)
         if known and (features := self._cache.get(known.key, persist)):
             return known._replace(features=features)
-        prepared = self._process(image, prompt)
+        prepared = self._process(image, prompt, distort)
         if name:
             with self._lock:
                 self._files[name] = prepared._replace(pixels={})
         return prepared._replace(features=self._cache.get(prepared.key, persist))
 
-    def _process(self, source: ImageLike, prompt: str) -> _Prepared:
+    def _process(self, source: ImageLike, prompt: str, distort: Distort = None) -> _Prepared:
         self._check(prompt)
         image, text = load_image(source), self._chat(prompt)
         bos = self._processor.tokenizer.bos_token
@@ -135,6 +145,8 @@ class Encoder:
         except ValueError as error:
             raise HimeError(f"The model cannot take this {image.width} x {image.height} photo: {error}") from error
         pixels = {name: value for name, value in inputs.items() if name in self._vision_inputs}
+        if distort:
+            pixels["pixel_values"] = distort(pixels["pixel_values"])
         shape = inputs["input_ids"].shape
         return _Prepared(
             tokens={name: value[0] for name, value in inputs.items() if name not in pixels and value.shape == shape},

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+import transformers
 
 from hime_core.common import defaults
 from hime_core.common.errors import explained, first_line, is_out_of_memory, log
@@ -21,7 +21,7 @@ from hime_core.editing.edit import Edit
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.engine.generate import Adjust, Edits, Engine, OnText
 from hime_core.engine.hooks import applied
-from hime_core.engine.inputs import Encoder, Query
+from hime_core.engine.inputs import Distort, Encoder, Query
 from hime_core.engine.values import Generation, PhotoPrompt, check_decoding
 from hime_core.models import families
 from hime_core.models.checkpoint import Checkpoint
@@ -134,16 +134,16 @@ class VLM:
         """Run the vision tower, or take its output from the cache. With `persist`, the cache is also on disk."""
         return self.encode_all([PhotoPrompt(image, prompt, persist)])[0]
 
-    def encode_all(self, prompts: Sequence[PhotoPrompt]) -> list[Query]:
+    def encode_all(self, prompts: Sequence[PhotoPrompt], distort: Distort = None) -> list[Query]:
         queries = []
-        for query in self.encode_each(prompts):
+        for query in self.encode_each(prompts, distort):
             queries.append(query)
             if len(prompts) > 1:
                 advance(len(queries) / len(prompts))
         return queries
 
-    def encode_each(self, prompts: Sequence[PhotoPrompt]) -> Generator[Query]:
-        return self.encoder.encode(prompts, self.editing)
+    def encode_each(self, prompts: Sequence[PhotoPrompt], distort: Distort = None) -> Generator[Query]:
+        return self.encoder.encode(prompts, self.editing, distort)
 
     def generate(
         self,
@@ -218,6 +218,17 @@ class VLM:
         end = self.model.generation_config.eos_token_id
         return end if isinstance(end, list) else [] if end is None else [end]
 
+    def bans(self) -> Any:
+        """What keeps out the tokens that the model must never write. Its ids start at the prompt's last token."""
+        config, bans = self.model.generation_config, transformers.LogitsProcessorList()
+        if config.suppress_tokens:
+            bans.append(transformers.SuppressTokensLogitsProcessor(config.suppress_tokens))
+        if config.begin_suppress_tokens:
+            bans.append(transformers.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens, 1))
+        if config.bad_words_ids:
+            bans.append(transformers.NoBadWordsLogitsProcessor(config.bad_words_ids, self.end_tokens))
+        return bans
+
     def save_processor(self, folder: Path) -> None:
         """With the image settings in use as its defaults."""
         processor = copy.deepcopy(self.processor)
@@ -270,5 +281,5 @@ def _keep_to_plain_decoding(model: Any) -> dict[str, Any]:
     """Drop the checkpoint's penalties and sampling settings, so that greedy means greedy. Returns what was dropped."""
     settings = options(model.generation_config)
     kept = {name: value for name, value in settings.items() if name.endswith("_token_id") or name in _BANS}
-    model.generation_config = GenerationConfig(**kept)
+    model.generation_config = transformers.GenerationConfig(**kept)
     return {name: value for name, value in settings.items() if name not in kept}

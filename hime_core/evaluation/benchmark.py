@@ -93,6 +93,11 @@ class Benchmark(ABC):
             arms=scored,
         )
 
+    @property
+    def asks_for_text(self) -> bool:
+        """As against yes or no."""
+        return all(question.label is None for question in self.questions)
+
     def given(self, answers: Answers) -> list[str]:
         return [answers[question.id] for question in self.questions]
 

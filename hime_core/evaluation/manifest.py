@@ -13,7 +13,7 @@ from hime_core.common.keys import file_digest
 from hime_core.common.records import FileName, read_records
 from hime_core.editing.provenance import ModelIdentity
 from hime_core.editing.settings import Setting
-from hime_core.engine.arms import Arm
+from hime_core.engine.arms import ORIGINAL, Arm, original_with
 from hime_core.evaluation.results import FORMAT_VERSION
 
 MANIFEST = "manifest.json"
@@ -28,10 +28,11 @@ class PhotoRecord(BaseModel):
 class ArmRecord(BaseModel):
     setting: Setting | None  # of its edit
     digest: str
+    beams: int | None = None  # its own
 
     @classmethod
     def of(cls, arm: Arm) -> "ArmRecord":
-        return cls(setting=arm.edit.setting if arm.edit else None, digest=arm.digest)
+        return cls(setting=arm.edit.setting if arm.edit else None, digest=arm.digest, beams=arm.beams)
 
 
 class Manifest(BaseModel):
@@ -56,6 +57,13 @@ class Manifest(BaseModel):
 
     def save(self, folder: Path) -> None:
         write_text(folder / MANIFEST, json.dumps(self.model_dump(), indent=1))  # pydantic cannot write every file name
+
+    def baseline(self, arm: str) -> str:
+        """The name of the original under this arm's beams. The originals themselves are compared with the run's."""
+        beams = self.arms[arm].beams if arm in self.arms else None
+        if beams is None or beams == self.num_beams or arm == original_with(beams).name:
+            return ORIGINAL.name
+        return original_with(beams).name
 
     def continuing(self, earlier: "Manifest", folder: Path) -> "Manifest":
         """This manifest with the earlier one's arms, if the answers in `folder` still hold."""

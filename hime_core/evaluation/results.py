@@ -30,12 +30,13 @@ class ArmScores(BaseModel):
     name: str
     setting: Setting | None = None
     scores: Table[str, float | None]
-    differences: Table[str, Difference] = {}  # from the first arm
+    baseline: str | None = None  # the arm that it is compared with, if that is not the first
+    differences: Table[str, Difference] = {}  # from its baseline
     verdict: str | None = None
     warnings: Items[str] = []
     invented: Table[str, int] = {}  # category: photos in which it was named though absent
     found: Table[str, int] = {}  # category: photos in which it was rightly named
-    lost: Table[str, int] = {}  # category: photos in which only the first arm found it
+    lost: Table[str, int] = {}  # category: photos in which only its baseline found it
     splits: Table[str, Table[str, float | None]] = {}  # the scores of each split, where `scores` is their mean
     changed: Items[ChangedPhoto] = []
 
@@ -49,6 +50,9 @@ class Results(BaseModel):
     details: Table[str, str | int] = {}  # decoding, vocabulary and the like
     metrics: Table[str, Metric]
     arms: Items[ArmScores]
+
+    def baseline(self, arm: ArmScores) -> ArmScores:
+        return next((other for other in self.arms if other.name == arm.baseline), self.arms[0])
 
     @classmethod
     def load(cls, path: PathLike) -> "Results":

@@ -19,7 +19,7 @@ from hime_core.data.images import look_alike
 from hime_core.data.photo_checks import CheckedPhotos, check_photos
 from hime_core.editing.edit import Edit
 from hime_core.editing.provenance import CalibrationPhoto
-from hime_core.engine.arms import ORIGINAL, Arm, answer
+from hime_core.engine.arms import ORIGINAL, Arm, answer, original_with, traits_of
 from hime_core.engine.values import check_decoding
 from hime_core.engine.vlm import VLM
 from hime_core.evaluation.benchmark import Benchmark, Question
@@ -51,20 +51,24 @@ def evaluate(
         profile: Its photos, and those that any edit was fitted on, are refused.
         benchmark: Such as `Chair(samples)`.
         out: The run folder. Answers in it are kept, so the same call resumes, and a call with other edits adds to it.
-        edits: Edits or arms. By default the profile's default edit.
+        edits: Edits or arms. By default the profile's default edit. One with beams of its own is compared with the
+            original under as many, which is then run too.
         max_new_tokens: By default the benchmark's own limit.
         num_beams: 1 is greedy decoding.
         batch_size: The most questions that are answered between two saves.
         checker: What judges the nouns that labels do not cover. By default the unedited model, with no detector.
     """
-    out, arms = Path(out), _named([ORIGINAL, *map(Arm.of, [profile.edit()] if edits is None else edits)])
+    out, arms = Path(out), named_arms([profile.edit()] if edits is None else edits, num_beams)
     used = [arm.edit for arm in arms.values() if arm.edit]
     tokens = benchmark.max_new_tokens if max_new_tokens is None else max_new_tokens
     check_decoding(tokens, num_beams)
     if batch_size < 1:
         raise HimeError("The batch size must be at least 1.")
-    for fitted in (profile.model, *(edit.model for edit in used)):
-        fitted.require_same(vlm.identity)
+    profile.model.require_same(vlm.identity)
+    for arm in arms.values():
+        if (traits := traits_of(arm.decoder)).captions_only and not benchmark.asks_for_text:
+            raise HimeError(f"{traits.title} acts on a caption's nouns, and {benchmark.name} asks for yes or no.")
+        arm.prepare(vlm)
     checked = check_photos(question.image for question in benchmark.questions)
     benchmark = benchmark.only(checked.readable)
     manifest = Manifest(
@@ -113,8 +117,14 @@ def evaluate(
         return distributed.on_main(partial(_scored, benchmark, complete, manifest, out))
 
 
-def _named(arms: Sequence[Arm]) -> dict[str, Arm]:
-    """Different arms of one name, such as two profiles' edits of one setting, also get their digests."""
+def named_arms(edits: Sequence[Edit | Arm], num_beams: int) -> dict[str, Arm]:
+    """A run's arms, after the originals that they are compared with.
+
+    Different arms of one name, such as two profiles' edits of one setting, also get their digests.
+    """
+    asked = [Arm.of(edit) for edit in edits]
+    other_beams = sorted({arm.beams for arm in asked if arm.beams and arm.beams != num_beams})
+    arms = [ORIGINAL, *map(original_with, other_beams), *asked]
     distinct = {(arm.name, arm.digest): arm for arm in arms}
     uses = Counter(name for name, _ in distinct)
     return {n if uses[n] == 1 or arm is ORIGINAL else f"{n} #{key[:8]}": arm for (n, key), arm in distinct.items()}
@@ -143,7 +153,13 @@ def _answers_as_before(vlm: VLM, benchmark: Benchmark, manifest: Manifest, out: 
 
 
 def _scored(benchmark: Benchmark, answers: dict[str, dict[str, str]], manifest: Manifest, out: Path) -> Results:
-    results = benchmark.score(answers)
+    groups: dict[str, dict[str, dict[str, str]]] = {}  # by the arm that they are compared with, which comes first
+    for name in answers:
+        baseline = manifest.baseline(name)
+        groups.setdefault(baseline, {baseline: answers[baseline]})[name] = answers[name]
+    results, *others = map(benchmark.score, groups.values())
+    results.arms += [arm.model_copy(update={"baseline": own.arms[0].name}) for own in others for arm in own.arms[1:]]
+    results.arms.sort(key=lambda arm: list(answers).index(arm.name))
     results.model = manifest.model.name
     results.details |= {
         "precision": manifest.precision,

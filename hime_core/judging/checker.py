@@ -99,11 +99,16 @@ class Checker:
     def verify(self, image: ImageLike, claims: Sequence[Claim]) -> list[Finding]:
         return [self._finding(claim, found) for claim, found in zip(claims, self.examine(image, claims), strict=True)]
 
-    def ask(self, image: ImageLike, claims: Sequence[Claim]) -> list[float]:
-        """Each claim's confidence after the first step alone, which is quick and depends only on its noun."""
-        if not claims:
-            return []
-        return [sigmoid(found.log_odds(self.calibration)) for found in self._first_step(image, claims)[1]]
+    def ask(self, image: ImageLike, claims: Sequence[Claim], known: dict[str, float] | None = None) -> list[float]:
+        """Each claim's confidence after the first step alone, which is quick and depends only on its noun.
+
+        `known` holds this photo's confidences by noun, and gains the new ones.
+        """
+        known = {} if known is None else known
+        if new := {claim.noun: claim for claim in claims if claim.noun not in known}:
+            found = self._first_step(image, list(new.values()))[1]
+            known.update(zip(new, (sigmoid(evidence.log_odds(self.calibration)) for evidence in found), strict=True))
+        return [known[claim.noun] for claim in claims]
 
     def examine(self, image: ImageLike, claims: Sequence[Claim]) -> list[Evidence]:
         if not claims:

@@ -1,6 +1,6 @@
 """What a detector found in a photo, and the labels that follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hime_core.objects.vocabulary import Verdict, coco_vocabulary
 
@@ -8,10 +8,13 @@ from hime_core.objects.vocabulary import Verdict, coco_vocabulary
 PRESENT = 0.7
 ABSENT = 0.15
 
+type Box = tuple[float, float, float, float]  # its centre's x and y, its width and its height, as shares of the photo
+
 
 @dataclass(frozen=True)
 class Detection:
     scores: dict[str, float]  # the best box's score, for each category that the detector knows
+    boxes: dict[str, Box] = field(default_factory=dict, compare=False)  # those best boxes, after a glance
 
     def verdict(self, category: str) -> Verdict:
         score = self.scores.get(category, ABSENT)

@@ -67,10 +67,14 @@ class Detector:
         if second:  # a detector with a fixed height and width keeps them
             size = {name: value // 2 if name.endswith("_edge") else value for name, value in size.items()}
         inputs = self._processor(images=ImageOps.mirror(picture) if second else picture, size=size, return_tensors="pt")
-        logits = self._model(**inputs.to(self._model.device, self._model.dtype)).logits[0].float().cpu()
+        output = self._model(**inputs.to(self._model.device, self._model.dtype))
+        logits = output.logits[0].float().cpu()
         # DETR has a "no object" class under a softmax; its successors score each class alone.
         probs = logits.softmax(-1) if logits.shape[-1] > self._model.config.num_labels else logits.sigmoid()
-        return Detection(dict(zip(self._columns, probs[:, list(self._columns.values())].amax(0).tolist(), strict=True)))
+        scores, best = probs[:, list(self._columns.values())].max(0)
+        boxes = [(1 - x if second else x, y, w, h) for x, y, w, h in output.pred_boxes[0].cpu()[best].tolist()]
+        names = self._columns
+        return Detection(dict(zip(names, scores.tolist(), strict=True)), dict(zip(names, boxes, strict=True)))
 
 
 def _within_ratio(picture: Image.Image) -> Image.Image:

@@ -48,7 +48,11 @@ def is_there(phrase: str) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    return [match[0].strip() for match in _SENTENCE.finditer(text)]
+    return [text[start:end].strip() for start, end in sentence_spans(text)]
+
+
+def sentence_spans(text: str) -> list[tuple[int, int]]:
+    return [match.span() for match in _SENTENCE.finditer(text)]
 
 
 def words(text: str) -> list[str]:

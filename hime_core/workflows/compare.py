@@ -97,6 +97,8 @@ def compare(
     """
     arms = [ORIGINAL, *map(Arm.of, edit if isinstance(edit, Sequence) else [edit])]
     cache = cache or PhotoCache()
+    for arm in arms:
+        arm.prepare(vlm)
     with portion(0.85):
         texts = _captions(vlm, image, arms, Decoding(prompt, max_new_tokens, num_beams), cache)
     advance(0)
@@ -112,7 +114,7 @@ def _captions(vlm: "VLM", image: ImageLike, arms: list[Arm], decoding: Decoding,
     known, (prompt, tokens, beams) = cache.generations, decoding
     keys = [(decoding, arm.digest) for arm in arms]
     new = {key: arm for key, arm in zip(keys, arms, strict=True) if key not in known}
-    batched = {key: arm.edit for key, arm in new.items() if arm.decoder is None}
+    batched = {key: arm.edit for key, arm in new.items() if not (arm.decoder or arm.beams)}
 
     def report(texts: list[str]) -> None:
         so_far = dict(zip(batched, texts, strict=False))
@@ -126,5 +128,6 @@ def _captions(vlm: "VLM", image: ImageLike, arms: list[Arm], decoding: Decoding,
             written = vlm.generate(queries, list(batched.values()), tokens, beams, report, drafts)
         known |= zip(batched, written, strict=True)
     for key in new.keys() - batched.keys():
+        announce("Captioning", [known[own].text if own in known else "" for own in keys])
         (known[key],) = next(answer(vlm, [PhotoPrompt(image, prompt)], [new[key]], tokens, beams))
     return [known[key].text for key in keys]

@@ -2,11 +2,10 @@
 
 import re
 
-import torch
 from pydantic import BaseModel
 
 from hime_core.analysis.lens import word_by_layer
-from hime_core.analysis.support import over_photo, support
+from hime_core.analysis.support import support_map
 from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.common.progress import announce, portion
@@ -14,13 +13,10 @@ from hime_core.data.captions import require_text
 from hime_core.data.images import ImageLike, load_image
 from hime_core.editing.edit import Edit
 from hime_core.engine.asking import shared_length
-from hime_core.engine.forcing import Prefix, rewound
-from hime_core.engine.inputs import Query
 from hime_core.engine.vlm import VLM
 from hime_core.judging import signals
 from hime_core.judging.checker import Checker
 from hime_core.judging.verdicts import Verifier, deciding_claims, judge_objects
-from hime_core.models.families import image_token_places
 from hime_core.objects.claims import Claim, find_claims
 from hime_core.objects.vocabulary import Verdict
 
@@ -71,7 +67,7 @@ def explain(
         query = vlm.encode(image, prompt)
         with vlm.editing():
             original, prefix = word_by_layer(vlm, query, reply[:cut], reply[cut:])
-            grid = _map(vlm, query, prefix, claim.indefinite if claim else text[start:end])
+            grid = support_map(vlm, query, prefix, claim.indefinite if claim else text[start:end], picture.size)
     layers = {"original": original}
     if edit:
         with portion(0.4), vlm.editing([edit]):
@@ -80,7 +76,7 @@ def explain(
         word=text[start:end],
         start=start,
         end=end,
-        grid=None if grid is None else over_photo(vlm, grid, *picture.size).double().round(decimals=4).tolist(),
+        grid=None if grid is None else grid.double().round(decimals=4).tolist(),
         probability={name: values[-1] for name, values in layers.items()},
         layers=layers,
         **(_judged(image, text, claim, judge or Checker(vlm, edit.marks if edit else None)) if claim else {}),
@@ -99,12 +95,6 @@ def find_word(text: str, word: str | tuple[int, int]) -> tuple[int, int]:
     if not 0 <= word[0] < word[1] <= min(len(text), word[0] + _LONGEST_WORD):
         raise HimeError(f"A word must lie in the text, and have at most {_LONGEST_WORD} characters.")
     return word
-
-
-def _map(vlm: VLM, query: Query, prefix: Prefix, noun: str) -> torch.Tensor | None:
-    if (places := image_token_places(vlm.model, vlm.processor, query.tokens["input_ids"], query.layout)) is None:
-        return None
-    return support(vlm, rewound(prefix, int(places.max()) + 2), places, noun)  # with the token that ends the photo
 
 
 def _judged(image: ImageLike, text: str, claim: Claim, judge: Verifier) -> dict:

@@ -52,7 +52,7 @@ def evaluate(
     sink: o.Sinks = None,
     paper: o.Paper = False,
     edit: Annotated[
-        list[str] | None, Option(help='Another edit, such as "nullu k=8" or "hime paper"; repeatable.')
+        list[str] | None, Option(help='Another arm, such as "nullu k=8", "vcd alpha=2" or "grounded dola"; repeatable.')
     ] = None,
     prompt: o.Prompt = defaults.PROMPT,
     max_new_tokens: Tokens = None,
@@ -84,7 +84,7 @@ def evaluate(
         )
     vlm, fitted = o.open_model(model, quantize, tiled, profile)
     edits = [Arm.of(fitted.edit(**chosen))] if chosen or not edit else []
-    edits += [o.parse_arm(fitted, text) for text in edit or ()]
+    edits += [fitted.arm(text) for text in edit or ()]
     beams = o.beams_for(vlm, beams, paper)
     judge = hime.Checker(*o.judging_model(vlm, fitted, checker, checker_profile), None, persist=True)
     decoding = {"max_new_tokens": max_new_tokens, "num_beams": beams, "batch_size": batch_size}

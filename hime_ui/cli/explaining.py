@@ -36,7 +36,7 @@ def explain(
     span, picture = find_word(text, word), hime.load_image(photo)
     vlm, fitted = o.open_model(model, quantize, tiled, profile)
     judge = hime.Checker(vlm, fitted.provenance.marks, o.detector_name(detector))
-    found = hime.explain(vlm, picture, text, span, o.parse_arm(fitted, edit).edit, judge, prompt)
+    found = hime.explain(vlm, picture, text, span, fitted.arm(edit).edit, judge, prompt)
     if as_json:
         print_json(found.model_dump())
     else:

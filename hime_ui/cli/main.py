@@ -10,7 +10,7 @@ import typer
 
 from hime_core.common import distributed
 from hime_core.common.errors import explained
-from hime_ui.cli import checking, comparing, evaluating, explaining, exporting, fitting, scoring, serving
+from hime_ui.cli import checking, comparing, evaluating, explaining, exporting, fitting, scoring, serving, tabulating
 
 cli = typer.Typer(
     help="See, measure and ship weight edits that cut object hallucination in vision-language models.",
@@ -28,6 +28,7 @@ cli.command()(fitting.tune)
 cli.command()(fitting.label)
 cli.command()(evaluating.evaluate)
 cli.command()(evaluating.sweep)
+cli.command()(tabulating.table)
 cli.command()(scoring.score)
 cli.command()(exporting.export)
 cli.command()(serving.deploy)
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a caption may hold what the terminal's encoding lacks
     try:
         with distributed.process_group(), redirect_stdout(sys.stdout if distributed.is_main() else io.StringIO()):
-            cli(arguments, prog_name="hime")
+            cli(arguments, prog_name="hime", obj=sys.argv[1:] if arguments is None else arguments)
     except Exception as error:
         if (line := explained(error)) is None:
             raise

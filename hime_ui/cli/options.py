@@ -1,20 +1,17 @@
 """Options that several commands share, and turning them into a model, a profile and edits."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
 
 import hime_core as hime
-from hime_core.common.errors import HimeError, first_line
+from hime_core.common.errors import HimeError
 from hime_core.common.files import require_not_an_input
 from hime_core.editing.settings import PairStyle, Setting, Sink, Target, Weighting
-from hime_core.engine.arms import Arm
 from hime_core.engine.values import check_decoding, check_prompt
-from hime_core.methods import DECODERS, METHODS
+from hime_core.methods import METHODS
 from hime_core.models.known import preset
 
 if TYPE_CHECKING:
@@ -105,37 +102,6 @@ def beams_for(vlm: "VLM", beams: int | None, paper: bool) -> int:
     if beams is not None:
         return beams
     return preset(vlm.identity.family).beams if paper else 1
-
-
-def parse_arm(profile: "Profile", text: str) -> Arm:
-    """An arm as run folders name it, such as "hime k=5 layers=20:32". It may name a decoder, with its parameters."""
-    words = text.split()
-    kind = next((word for word in words if word in DECODERS), None)
-    options: dict[str, Any] = {}
-    parameters: dict[str, Any] = {}
-    settable = {field.name: field.repr for field in fields(DECODERS[kind])} if kind else {}
-    for word in (word for word in words if word != kind):
-        name, equals, value = word.partition("=")
-        if word == "paper":
-            options["paper"] = True
-        elif not equals and "method" not in options:
-            options["method"] = word
-        elif equals and settable.get(name):
-            parameters[name] = value
-        elif equals and name in Setting.model_fields:
-            options[name] = value
-        else:
-            raise HimeError(f'--edit does not understand {word!r}; write an edit as "hime k=5 layers=20:32".')
-    if kind is None:
-        return Arm.of(profile.edit(**options))
-    parameters |= {name: getattr(profile.provenance, name) for name, shown in settable.items() if not shown}
-    try:
-        decoder = TypeAdapter(DECODERS[kind]).validate_python(parameters)
-    except ValidationError as error:
-        raise HimeError(f"Bad parameter of {kind}, {first_line(error)}.") from None
-    edit = profile.edit(**options) if options else None
-    name = " ".join([kind, *(f"{name}={getattr(decoder, name)}" for name, shown in settable.items() if shown)])
-    return Arm(f"{edit.label} {name}" if edit else name, edit, decoder)
 
 
 def require_replaceable(

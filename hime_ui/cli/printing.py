@@ -63,8 +63,9 @@ def print_results(results: Results, as_json: bool) -> None:
         warnings = [f"{arm.name}: {warning}" for arm in results.arms for warning in arm.warnings]
         print_json(about | (arms[0] if len(arms) == 1 else {"warnings": warnings, "arms": arms}))
         return
-    console, first = Console(), results.arms[0]
-    for arm in results.arms[1:] or [first]:
+    console = Console()
+    for arm in results.arms[1:] or results.arms:
+        first = results.baseline(arm)
         console.print(_text(f"\n{arm.name}: {arm.verdict}" if arm.verdict else arm.name, "bold"))
         compared = [first.name, "this", "change [95% interval]", "verdict"] if arm is not first else ["score"]
         table = Table(f"{results.photos} photos", *(Column(_text(title)) for title in compared), box=None)
@@ -98,5 +99,5 @@ def _arm_document(results: Results, arm: ArmScores) -> dict[str, Any]:
     if results.benchmark == "mme":
         scores = {name: scores.pop(name) for name in GROUPS} | {"tasks": scores}
     shown = {"name", "warnings"} | ({"verdict", "differences"} if arm.differences else set())
-    shown |= {"splits"} if arm.splits else set()
+    shown |= {name for name in ("splits", "baseline") if getattr(arm, name)}
     return scores | arm.model_dump(include=shown)

@@ -1,4 +1,4 @@
-"""The captions of the current photo: the original's, HIME's as published, and one more edit's."""
+"""The captions of the current photo: the original's, HIME's as published, one more edit's, and a decoder's."""
 
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -7,6 +7,7 @@ from re import finditer
 from typing import NamedTuple, Self
 
 from hime_core.common.errors import HimeError
+from hime_core.engine.arms import Arm
 from hime_core.engine.values import Decoding, check_prompt
 from hime_core.judging.checker import shipped_calibration
 from hime_core.judging.verdicts import Caption
@@ -14,7 +15,8 @@ from hime_core.methods import METHODS, PAPER, label
 from hime_core.objects.vocabulary import Mention
 from hime_core.workflows.compare import Comparison, PhotoCache
 from hime_ui.page import examples
-from hime_ui.page.choices import PUBLISHED
+from hime_ui.page.choices import DECODED, PUBLISHED
+from hime_ui.page.decoding import Decoded
 from hime_ui.page.photo import Photo
 from hime_ui.page.session import Session, Task
 from hime_ui.page.studio import Editing
@@ -29,6 +31,7 @@ class Captioning(Task):
     photo: Photo
     model: str
     editings: tuple[Editing, ...]
+    decoded: Decoded | None
     decoding: Decoding
 
     @classmethod
@@ -40,15 +43,19 @@ class Captioning(Task):
         if model not in photo.caches and session.studio.pool.loading.is_usual:
             photo.caches[model] = examples.stored_cache(photo.path, session.profile) or PhotoCache()
         photo.judge_by(model, shipped_calibration(session.profile.model) or session.profile.provenance.marks)
-        return cls(photo, model, editings, session.decoding)
+        return cls(photo, model, editings, Decoded.of(session), session.decoding)
+
+    @property
+    def arms(self) -> list[Arm]:
+        return [own.arm for own in (*self.editings, self.decoded) if own]
 
     def known(self) -> list[str] | None:
         cache = self.photo.caches.get(self.model, PhotoCache())
-        return cache.texts([editing.arm for editing in self.editings], self.decoding)
+        return cache.texts(self.arms, self.decoding)
 
     def run(self, session: Session) -> None:
         """The photo keeps the captions, each under its own edit, so that a slider move writes only one."""
-        self.photo.compare(session.studio.pool, self.model, [editing.arm for editing in self.editings], self.decoding)
+        self.photo.compare(session.studio.pool, self.model, self.arms, self.decoding)
 
 
 class Column(NamedTuple):
@@ -64,20 +71,21 @@ def columns(session: Session) -> list[Column]:
     """As far as they are written. There are none if the choices make no comparison."""
     if (task := (outcome := session.outcome(Captioning)).task) is None:
         return []
-    written = task.photo.written(task.model, [editing.arm for editing in task.editings], task.decoding)
+    written = task.photo.written(task.model, task.arms, task.decoding)
     growing = outcome.so_far or [""] * len(written)
     texts = [done.text if done else text for done, text in zip(written, growing, strict=True)]
     captions = task.photo.marked(task.model, texts, session.choices.present, session.choices.absent).captions
+    heads: list[tuple[str | None, str, str]] = [(None, "Original model", "no edit")]
+    heads += [(slot, slot_title(session, slot), label(session.editing(slot).setting)) for slot in session.shown_slots]
+    heads += [(DECODED, task.decoded.title, task.decoded.arm.name)] if task.decoded else []
     return [
         Column(
-            slot,
-            slot_title(session, slot) if slot else "Original model",
-            label(session.editing(slot).setting) if slot else "no edit",
+            *head,
             caption,
             bool(done and done.stop == "limit"),
             Comparison((captions[0], caption)).summary() if outcome.result else None,
         )
-        for slot, caption, done in zip([None, *session.shown_slots], captions, written, strict=True)
+        for head, caption, done in zip(heads, captions, written, strict=True)
     ]
 
 

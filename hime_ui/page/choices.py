@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from hime_core.common import defaults
 from hime_core.editing.settings import Setting
-from hime_core.methods import METHODS
+from hime_core.methods import DECODERS, METHODS
 from hime_ui.page.studio import APP_BEAMS, APP_TOKENS, PAGE_TOKENS
 
 PUBLISHED = "paper"  # the slot of the paper's method at its published setting; any other slot is a method's name
+DECODED = "decoded"  # the slot of the decoder's caption, on which the sliders never act
 
 
 def within(value: Any, low: float, high: float) -> float:
@@ -22,6 +23,12 @@ def within(value: Any, low: float, high: float) -> float:
 
 def _whole(low: int, high: int) -> BeforeValidator:
     return BeforeValidator(lambda value: round(within(value, low, high)))
+
+
+def _decoder(name: str) -> str:
+    if name and name not in DECODERS:
+        raise ValueError("it is no decoder")
+    return name
 
 
 class OwnProfile(NamedTuple):
@@ -48,6 +55,8 @@ class Choices(BaseModel):
     settings: dict[tuple[Any, str], Setting] = {}  # by profile and slot, where they were moved
     slot: str | None = None  # that the sliders act on
     third: str | None = None  # the slot of the last caption
+    decoder: Annotated[str, AfterValidator(_decoder)] = ""  # of one more caption
+    decoder_edited: bool = False  # whether that caption also has the edit that the sliders act on
     prompt: str = defaults.PROMPT
     tokens: Annotated[int, _whole(1, APP_TOKENS)] = PAGE_TOKENS
     beams: Annotated[int, _whole(1, APP_BEAMS)] = 1

@@ -12,6 +12,7 @@ from hime_ui.markup import page_parts, parts, thumbnail
 from hime_ui.page import examples
 from hime_ui.page.captions import Captioning, columns, pieces
 from hime_ui.page.controls import Controls
+from hime_ui.page.decoding import DecoderChoice
 from hime_ui.page.keeping import Keeping
 from hime_ui.page.ladder import Ladder
 from hime_ui.page.session import Session
@@ -32,7 +33,7 @@ class CompareTab:
             with gr.Column(scale=7):
                 self._captions = panel("captions")
         why = Why(wiring)
-        controls = Controls(wiring)
+        controls, decoder = Controls(wiring), DecoderChoice(wiring)
         with gr.Row():
             with gr.Column():
                 self._prompt = gr.Textbox(label="Prompt", info="Press Enter to caption again", max_lines=1)
@@ -47,7 +48,7 @@ class CompareTab:
                 self._tokens = slider(wiring, "tokens", "Token limit", "The paper uses 64", 1, APP_TOKENS)
                 self._beams = slider(wiring, "beams", "Beams", "1 is greedy decoding", 1, APP_BEAMS)
         wiring.automatic.insert(0, Captioning)
-        wiring.parts += [(None, part) for part in (why, controls, ladder, Keeping(studio, wiring))]
+        wiring.parts += [(None, part) for part in (why, controls, decoder, ladder, Keeping(studio, wiring))]
         wiring.commands["example"] = lambda session, name: session.choose_photo(examples.PATHS.get(str(name)))
         wiring.commands["retry"] = lambda session, _: session.start(Captioning)
 

@@ -8,7 +8,7 @@ from hime_core.editing.settings import Setting
 from hime_ui.page import examples
 from hime_ui.page.session import Session
 
-_CHOICES = ("prompt", "tokens", "beams")
+_CHOICES = ("prompt", "tokens", "beams", "decoder", "decoder_edited")
 
 
 def link(session: Session) -> str:
@@ -32,6 +32,7 @@ def follow(session: Session, query: str) -> None:
     session.link = query
     if fields["model"] not in session.studio.profiles:
         raise HimeError(f"The link is for {fields['model']}, which this app has no profile for.")
+    session.choose(decoder="")
     session.choose(**{name: fields[name] for name in ("model", *_CHOICES) if name in fields})
     session.choose_photo(examples.PATHS.get(fields.get("example", "")))
     for slot in session.slots:

@@ -8,7 +8,7 @@ from hime_core.objects.vocabulary import Mention
 from hime_ui.layer_plot import word_plot
 from hime_ui.markup import page_parts, thumbnail
 from hime_ui.page.captions import Captioning, columns, slot_title
-from hime_ui.page.choices import Word
+from hime_ui.page.choices import DECODED, Word
 from hime_ui.page.photo import Photo
 from hime_ui.page.session import Outcome, Session, Task
 from hime_ui.page.studio import Editing
@@ -27,12 +27,12 @@ class Explaining(Task):
 
     @classmethod
     def of(cls, session: Session) -> Self:
-        """A word of the original's caption is explained under the edit that the sliders act on."""
+        """Raises HimeError unless the word is in a finished caption."""
         word, captioning = session.choices.word, session.outcome(Captioning)
-        texts = dict(zip([None, *session.shown_slots], captioning.result or (), strict=False))
+        texts = dict(zip([None, *session.shown_slots, DECODED], captioning.result or (), strict=False))
         if word is None or texts.get(word.slot) != word.text:
             raise HimeError("No word of these captions is chosen.")
-        return cls(captioning.task.photo, session.editing(word.slot), session.choices.prompt, word)
+        return cls(captioning.task.photo, session.editing(_edit_slot(session, word)), session.choices.prompt, word)
 
     def run(self, session: Session) -> Any:
         picture, (_, text, start, end) = self.photo.picture, self.word
@@ -52,7 +52,7 @@ class Why:
         if (task := (outcome := session.outcome(Explaining)).task) is None:
             return {self._panel: ""}
         mention = _mention(session, task.word.slot, task.word.start)
-        return {self._panel: Lazy(_draw, outcome, mention, slot_title(session, task.word.slot or session.slot))}
+        return {self._panel: Lazy(_draw, outcome, mention, slot_title(session, _edit_slot(session, task.word)))}
 
 
 def choose_word(session: Session, place: Any) -> None:
@@ -65,6 +65,11 @@ def choose_word(session: Session, place: Any) -> None:
     session.choose(word=words.get(str(place)))
     if (outcome := session.outcome(Explaining)).task and outcome.error:
         session.start(Explaining)
+
+
+def _edit_slot(session: Session, word: Word) -> str:
+    """A word of the original's or a decoder's caption is explained under the edit that the sliders act on."""
+    return word.slot if word.slot and word.slot != DECODED else session.slot
 
 
 def _mention(session: Session, slot: str | None, start: int) -> Mention | None:

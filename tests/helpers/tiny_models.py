@@ -160,3 +160,16 @@ def save_tiny_detector(folder):
     model.save_pretrained(folder)
     tf.YolosImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
     return folder
+
+
+def save_tiny_grounder(folder):
+    """An OWL-ViT with random weights, which gives a box for any noun."""
+    tokenizer = tf.CLIPTokenizer({"!": 0, "<|startoftext|>": 1, "<|endoftext|>": 2}, [])
+    tokenizer.model_max_length = 16
+    text = {**_VIT, "vocab_size": 8, "max_position_embeddings": 16}
+    vision = {**_VIT, "image_size": 32, "patch_size": 8}
+    tf.OwlViTForObjectDetection(
+        tf.OwlViTConfig(text_config=text, vision_config=vision, projection_dim=16)
+    ).save_pretrained(folder)
+    tf.OwlViTProcessor(tf.OwlViTImageProcessor(size={"height": 32, "width": 32}), tokenizer).save_pretrained(folder)
+    return folder

@@ -6,8 +6,8 @@ from plain import Plain
 import hime_core as hime
 from hime_core.engine.values import PhotoPrompt
 from hime_core.evaluation.runner import read_answers
-from hime_core.methods.blocklist import Blocklist
-from hime_core.methods.checked import Checked
+from hime_core.methods.decoders.blocklist import Blocklist
+from hime_core.methods.decoders.checked import Checked
 from hime_core.objects.claims import find_claims
 
 PROMPT, TOKENS = "Please describe this image in detail.", 32
@@ -52,7 +52,9 @@ def test_checked_rewrites_from_the_first_denied_noun_alike_alone_and_in_a_batch(
     vlm, samples, originals, nouns, monkeypatch, beams
 ):
     denied = nouns[::2]
-    monkeypatch.setattr(hime.Checker, "ask", lambda self, image, claims: [c.object not in denied for c in claims])
+    monkeypatch.setattr(
+        hime.Checker, "ask", lambda self, image, claims, known: [c.object not in denied for c in claims]
+    )
     texts = written(Checked(rewrites=30), vlm, samples[:4], beams)
     assert not [claim for text in texts for claim in find_claims(text) if claim.object in denied]
     assert texts != written(Checked(rewrites=0), vlm, samples[:4], beams)

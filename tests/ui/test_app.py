@@ -26,8 +26,12 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import hime_core as hime
+from hime_core.common.defaults import PROMPT
+from hime_core.engine.arms import answer
+from hime_core.engine.values import PhotoPrompt
 from hime_core.evaluation.results import shipped_results
 from hime_core.objects.vocabulary import coco_vocabulary
+from hime_ui.page.examples import PATHS
 
 TOKENS = 24
 
@@ -121,6 +125,20 @@ def test_typed_numbers_are_put_right_and_nothing_else_resets_the_sliders(page, t
     chooser.value.set_files(tmp_path / "bad.safetensors")
     expect(page.locator("#calibrate-status")).to_contain_text(re.compile(r"^\s*bad.safetensors is damaged"))
     expect(in_use(page)).to_contain_text(" k=2 ")
+
+
+def test_a_decoders_caption_stands_beside_the_others_and_a_link_restores_it(browser, tiny_app, page, vlm, profile):
+    page.locator("#examples button").nth(1).click()
+    page.locator("#decoder input").click()
+    page.get_by_role("option", name="OPERA (adapted)").click()
+    expect(page.locator("#decoded h2")).to_contain_text("OPERA (adapted), 3 beams")
+    settled(page)
+    tokens = int(page.locator("#token-limit input[type=number]").input_value())
+    (expected,) = next(answer(vlm, [PhotoPrompt(PATHS["drum"], PROMPT)], [profile.arm("opera")], tokens, 1))
+    other = visit(browser, tiny_app + page.locator(".hime-link").get_attribute("href"))
+    for visitor in (page, other):
+        expect(caption(visitor, "decoded")).to_have_text(expected.text.replace("\0", ""))
+    other.close()
 
 
 def test_a_reload_and_a_link_restore_the_setting(browser, tiny_app, page, samples):

@@ -13,6 +13,9 @@ from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.common.progress import Progress, listening
 from hime_core.editing.provenance import MarkCalibration
+from hime_core.engine.arms import answer
+from hime_core.engine.values import PhotoPrompt
+from hime_core.methods.decoders.vcd import Vcd
 from hime_ui.page import examples, links
 from hime_ui.page.captions import Captioning, columns
 from hime_ui.page.choices import OwnProfile
@@ -95,6 +98,7 @@ def test_no_panel_is_ever_out_of_date(studio, samples, monkeypatch):
                     *({"model": name} for name in (studio.first_model, f"{studio.first_model} ", "some/other")),
                     *({"prompt": prompt} for prompt in (defaults.PROMPT, "Say.", " ")),
                     *({"tab": tab} for tab in ("Compare", "Layers")),
+                    *[{"decoder": "vcd"}, {"decoder": ""}, {"decoder_edited": True}],
                     *[{"tokens": 5}, {"tokens": None}, {"beams": 2}, {"layer": 0}, {"truthful": "A bus."}],
                 ]
             )
@@ -142,13 +146,14 @@ def test_no_panel_is_ever_out_of_date(studio, samples, monkeypatch):
                 self.browser.setdefault(component, {}).update(own)
             session = self.page.session
             for column in columns(session):
-                edit, (prompt, tokens, beams) = column.slot and session.editing(column.slot).edit, session.decoding
                 if column.caption.text:
-                    vlm = studio.pool.vlm(studio.first_model)
-                    expected = vlm.caption(
-                        session.photo.path, prompt, edit=edit, max_new_tokens=tokens, num_beams=beams
-                    )
-                    assert column.caption.text == expected
+                    vlm, (prompt, *limits) = studio.pool.vlm(studio.first_model), session.decoding
+                    if column.slot == "decoded":
+                        arm = hime.Arm("", session.editing().edit if session.choices.decoder_edited else None, Vcd())
+                    else:
+                        arm = hime.Arm("", column.slot and session.editing(column.slot).edit)
+                    (expected,) = next(answer(vlm, [PhotoPrompt(session.photo.path, prompt)], [arm], *limits))
+                    assert column.caption.text == expected.text
 
         def teardown(self):
             session, new = self.page.session, Session(studio)

@@ -16,7 +16,7 @@ from hime_core.engine.fast.graphs import Recorder, recorder_for, replaying
 from hime_core.engine.fast.packing import PackedLayers
 from hime_core.engine.fast.prompts import Prompts
 from hime_core.engine.fast.steps import lean_steps
-from hime_core.engine.generate import Adjust, Edits, Engine, OnText
+from hime_core.engine.generate import Adjust, Edits, Engine, LayerReader, OnText
 from hime_core.engine.inputs import Query
 from hime_core.engine.values import Generation
 
@@ -73,11 +73,12 @@ class FastEngine(Engine):
             drafted, windowed = None, any(inputs["cache"].is_sliding)
             if drafts and len(prompts.queries) == prompts.beams == 1 and not windowed:
                 drafted = partial(drafted_greedy, [list(draft.tokens) for draft in drafts], inputs)
-            if recorder and not windowed:
+            watched = isinstance(adjust, LayerReader)  # its hooks must run at every step, and for every row
+            if recorder and not windowed and not watched:
                 patches.enter_context(replaying(recorder, model, inputs, 1 + LONGEST_GUESS * bool(drafted)))
             elif model.device.type == "cpu" and not windowed:
                 patches.enter_context(lean_steps(self.vlm.decoder))
-                if len(edits) == prompts.beams == 1 < len(prompts.queries):
+                if len(edits) == prompts.beams == 1 < len(prompts.queries) and not watched:
                     patches.enter_context(without_finished_rows(model, inputs, self.vlm.end_tokens))
             inputs |= {"custom_generate": drafted}
             return self.decode(inputs, prompts.new_tokens, prompts.beams, on_text, adjust)

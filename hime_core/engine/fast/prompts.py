@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -68,8 +67,8 @@ class Prompts:
             ids = query.tokens["input_ids"].tolist()
             cut = len(ids) - (ids[::-1].index(image_token) if shared else 1)
             keys.append((id(query.features), *ids[:cut]))
-            heads[keys[-1]] = _part(query, slice(cut))
-            tails.append(_part(query, slice(cut, None)))
+            heads[keys[-1]] = query.part(slice(cut))
+            tails.append(query.part(slice(cut, None)))
         return keys, heads, tails
 
     @contextmanager
@@ -86,7 +85,3 @@ class Prompts:
             if self._unedited:
                 undo.enter_context(layers[self._unedited].register_forward_pre_hook(enter))
             yield
-
-
-def _part(query: Query, span: slice) -> Query:
-    return replace(query, tokens={name: values[span] for name, values in query.tokens.items()})

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
 
 from hime_core.common.errors import HimeError
 from hime_core.editing.edit import Edit
+from hime_core.engine.arms import Traits
 from hime_core.engine.values import Generation, PhotoPrompt
 from hime_core.objects.english import plural
 
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Blocklist:
+    traits: ClassVar = Traits(
+        "blocklist (ours)",
+        "lowers the words that the model invents most often, whatever the photo shows",
+        alternatives=("strength=1", "strength=4"),
+    )
+
     strength: Annotated[float, Field(ge=0, le=100)] = 2.0  # what is taken off a word's logit
     words: Annotated[int, Field(ge=1)] = 30
     invented: tuple[str, ...] = field(default=(), repr=False)  # the profile's nouns, the most often invented first
