@@ -44,9 +44,12 @@ def time_page(page: Any, photos: int) -> None:
     for photo in sorted((ASSETS / "examples").glob("*.jpg"))[:photos]:
         compare(page, photo)
     for place in (0, -1):
-        with timing(f"page: a click on the {'last' if place else 'first'} marked word"):
-            page.locator("#original .hime-caption mark").nth(place).click()
-            page.locator(".hime-map").wait_for()
+        job = f"page: a click on the {'last' if place else 'first'} marked word"
+        with timing(f"{job}, until all is shown"):
+            with timing(f"{job}, until its map is shown"):
+                page.locator("#original .hime-caption mark").nth(place).click()
+                page.locator(".hime-map").wait_for()
+            page.locator(".hime-why .hime-plot").wait_for()
         page.get_by_role("button", name="Close").click()
         page.locator(".hime-why").wait_for(state="detached")
     for job, k in (("new", 8), ("known", 15)):

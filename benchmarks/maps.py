@@ -9,11 +9,11 @@ import torch
 import typer
 
 import hime_core as hime
-from hime_core.analysis.support import support
+from hime_core.analysis.support import read_photo, support
 from hime_core.common import defaults
 from hime_core.common.progress import Bar
 from hime_core.engine.asking import shared_length
-from hime_core.engine.forcing import Prefix, branch, log_probabilities, prefill, rewound
+from hime_core.engine.forcing import Prefix, branch, log_probabilities
 from hime_core.evaluation.runner import read_answers
 from hime_core.models.families import image_token_places
 from hime_core.objects.english import article
@@ -52,7 +52,7 @@ def points(vlm: hime.VLM, photo: Path, names: list[str], masked: list[str]) -> d
     assert places is not None
     with vlm.editing():
         with vlm.layers[int(_LENS_DEPTH * len(vlm.layers))].register_forward_hook(lambda _, __, x: states.append(x[0])):
-            prefix = rewound(prefill(vlm, [query]), int(places.max()) + 2)
+            prefix = read_photo(vlm, query)
         lens = log_probabilities(vlm, vlm.decoder.norm(states[0][places.flatten()]))
         for name in names:
             noun = f"{article(name)} {name}"

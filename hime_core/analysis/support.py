@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import conv2d, pad
 
 from hime_core.engine.attention_maps import reducing
-from hime_core.engine.forcing import Prefix, branch, rewound
+from hime_core.engine.forcing import Prefix, prefill, run_after
 from hime_core.engine.inputs import Query
 from hime_core.engine.vlm import VLM
 from hime_core.models.families import crops_to_square, image_token_places
@@ -16,15 +16,23 @@ _ASKING_TOKENS = 2  # the noun's last, and the question mark
 _NEIGHBOUR = 0.25  # the weight of an adjacent cell in smoothing
 
 
-def support_map(vlm: VLM, query: Query, prefix: Prefix, noun: str, size: tuple[int, int]) -> torch.Tensor | None:
+def read_photo(vlm: VLM, query: Query) -> Prefix:
+    """The state after the token that ends the photo, or before the prompt's last. Call this inside `vlm.editing`."""
+    places = _places(vlm, query)
+    return prefill(vlm, [query.part(slice(-1 if places is None else int(places.max()) + 2))])
+
+
+def support_map(vlm: VLM, query: Query, photo: Prefix, noun: str, size: tuple[int, int]) -> torch.Tensor | None:
     """A grid laid over a photo of this width and height, or None where the image tokens have no places.
 
-    `prefix` is the state after `query`, and after any reply. Call this inside `vlm.editing`.
+    `photo` is from `read_photo`. Call this inside `vlm.editing`.
     """
-    if (places := image_token_places(vlm.model, vlm.processor, query.tokens["input_ids"], query.layout)) is None:
-        return None
-    photo = rewound(prefix, int(places.max()) + 2)  # with the token that ends the photo
-    return over_photo(vlm, support(vlm, photo, places, noun), *size)
+    places = _places(vlm, query)
+    return None if places is None else over_photo(vlm, support(vlm, photo, places, noun), *size)
+
+
+def _places(vlm: VLM, query: Query) -> torch.Tensor | None:
+    return image_token_places(vlm.model, vlm.processor, query.tokens["input_ids"], query.layout)
 
 
 @torch.no_grad()
@@ -49,13 +57,12 @@ def over_photo(vlm: VLM, grid: torch.Tensor, width: int, height: int) -> torch.T
 
 def _attention(vlm: VLM, photo: Prefix, question: str) -> torch.Tensor:
     """What each token receives from the question's last tokens, over all layers and heads."""
-    ids = torch.tensor([vlm.answer_ids(question)], device=vlm.device)
-    steps, before = torch.arange(1, ids.shape[1] + 1, device=vlm.device), photo.mask.shape[1]
+    ids = vlm.answer_ids(question)
+    steps, before = torch.arange(1, len(ids) + 1, device=vlm.device), photo.mask.shape[1]
     asking = (steps > len(steps) - _ASKING_TOKENS)[None, :, None].expand(1, -1, before + len(steps))
     received: list[torch.Tensor] = []
     with reducing(vlm, asking), ExitStack() as hooks:
         for layer in vlm.layers:
             hooks.enter_context(layer.self_attn.register_forward_hook(lambda _, __, out: received.append(out[1][1])))
-        positions = photo.last_position + steps
-        vlm.model.base_model(input_ids=ids, position_ids=positions, cache=branch(photo.cache), use_cache=True)
+        run_after(vlm, photo, ids)
     return torch.cat(received).float().mean(0).cpu()

@@ -79,12 +79,11 @@ def branch(cache: Any) -> Any:
     return copied
 
 
-def rewound(prefix: Prefix, length: int) -> Prefix:
-    """The state after the first `length` tokens, if only text follows them."""
-    cache, later = branch(prefix.cache), max(0, prefix.mask.shape[1] - length)
-    if later:
-        cache.crop(-later)
-    return Prefix(cache, prefix.mask[:, :length], prefix.last_position - later)
+def run_after(vlm: VLM, prefix: Prefix, tokens: Sequence[int]) -> None:
+    """Run text after one prompt, for hooks to read. The prefix stays as it is."""
+    ids = torch.tensor([tokens], device=vlm.device)
+    places = prefix.last_position + torch.arange(1, len(tokens) + 1, device=vlm.device)
+    vlm.model.base_model(input_ids=ids, position_ids=places, cache=branch(prefix.cache), use_cache=True)
 
 
 def logits(vlm: VLM, hidden: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ import re
 from pydantic import BaseModel
 
 from hime_core.analysis.lens import word_by_layer
-from hime_core.analysis.support import support_map
+from hime_core.analysis.support import read_photo, support_map
 from hime_core.common import defaults
 from hime_core.common.errors import HimeError
 from hime_core.common.progress import announce, portion
@@ -63,24 +63,23 @@ def explain(
     reply = vlm.answer_ids(text[:end])
     cut = shared_length([vlm.answer_ids(text[:start].rstrip()) + reply[-1:], reply])
     announce("Explaining the word")
-    with portion(0.6):
-        query = vlm.encode(image, prompt)
+    with portion(0.3):
+        query = vlm.encode(picture, prompt)
         with vlm.editing():
-            original, prefix = word_by_layer(vlm, query, reply[:cut], reply[cut:])
-            grid = support_map(vlm, query, prefix, claim.indefinite if claim else text[start:end], picture.size)
-    layers = {"original": original}
+            photo = read_photo(vlm, query)
+            grid = support_map(vlm, query, photo, claim.indefinite if claim else text[start:end], picture.size)
+    rows = None if grid is None else grid.double().round(decimals=4).tolist()
+    found = Explanation(word=text[start:end], start=start, end=end, grid=rows, probability={}, layers={})
+    announce("Reading the caption", found)  # the map comes first, since the rest takes longer for a later word
+    with portion(0.3), vlm.editing():
+        layers = {"original": word_by_layer(vlm, query, photo, reply[:cut], reply[cut:])}
     if edit:
         with portion(0.4), vlm.editing([edit]):
-            layers["edited"] = word_by_layer(vlm, query, reply[:cut], reply[cut:])[0]
-    return Explanation(
-        word=text[start:end],
-        start=start,
-        end=end,
-        grid=None if grid is None else grid.double().round(decimals=4).tolist(),
-        probability={name: values[-1] for name, values in layers.items()},
-        layers=layers,
-        **(_judged(image, text, claim, judge or Checker(vlm, edit.marks if edit else None)) if claim else {}),
-    )
+            layers["edited"] = word_by_layer(vlm, query, read_photo(vlm, query), reply[:cut], reply[cut:])
+    rest = {"probability": {name: values[-1] for name, values in layers.items()}, "layers": layers}
+    if claim:
+        rest |= _judged(image, text, claim, judge or Checker(vlm, edit.marks if edit else None))
+    return found.model_copy(update=rest)
 
 
 def find_word(text: str, word: str | tuple[int, int]) -> tuple[int, int]:

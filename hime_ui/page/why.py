@@ -36,10 +36,9 @@ class Explaining(Task):
 
     def run(self, session: Session) -> Any:
         picture, (_, text, start, end) = self.photo.picture, self.word
-        found = session.studio.pool.explain(
+        return session.studio.pool.explain(
             self.editing.model, picture, text, (start, end), self.editing.edit, self.prompt
         )
-        return found, thumbnail(picture, 420)
 
 
 class Why:
@@ -78,7 +77,7 @@ def _mention(session: Session, slot: str | None, start: int) -> Mention | None:
 
 
 def _draw(outcome: Outcome, mention: Mention | None, edit_title: str) -> str:
-    (found, picture), (_, text, start, end) = outcome.result or (None, ""), outcome.task.word
-    editing = outcome.task.editing
-    plot = found and word_plot(editing.profile, editing.setting, found.layers, edit_title)
+    found, (_, text, start, end), editing = outcome.result or outcome.so_far, outcome.task.word, outcome.task.editing
+    picture = thumbnail(outcome.task.photo.picture, 420) if found else ""
+    plot = outcome.result and word_plot(editing.profile, editing.setting, found.layers, edit_title)
     return page_parts.why(text[start:end], mention, found, picture, plot, edit_title, outcome.error)

@@ -123,14 +123,13 @@ class Halc:
 
     def _box(self, vlm: "VLM", draft: _Draft, claim: Claim, picture: Image.Image) -> Box:
         """The detector's, or else one around the peak of our map, or else the middle of the photo."""
-        from hime_core.analysis.support import support_map
-        from hime_core.engine.forcing import prefill
+        from hime_core.analysis.support import read_photo, support_map
         from hime_core.judging.grounding import found_box
 
         if self.detector and (box := found_box(self.detector, picture, claim.object)):
             return box
         with vlm.editing():
-            grid = support_map(vlm, draft.query, prefill(vlm, [draft.query]), claim.indefinite, picture.size)
+            grid = support_map(vlm, draft.query, read_photo(vlm, draft.query), claim.indefinite, picture.size)
         if grid is None:
             return 0.5, 0.5, _USUAL_SIDE, _USUAL_SIDE
         row, column = divmod(int(grid.argmax()), grid.shape[1])
