@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from hime_core.common.records import Items
 from hime_core.data.images import ImageLike
@@ -26,6 +26,7 @@ class Verifier(Protocol):
 class Caption(BaseModel):
     text: str
     mentions: Items[Mention]
+    is_cut: bool = Field(False, exclude=True)  # by the token limit, where that is known
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:

@@ -34,6 +34,11 @@ class Comparison:
     def edited(self) -> Caption:
         return self.captions[1]
 
+    def with_cuts(self, cuts: Sequence[bool]) -> "Comparison":
+        """With whether each caption was cut by the token limit."""
+        pairs = zip(self.captions, cuts, strict=True)
+        return Comparison(tuple(caption.model_copy(update={"is_cut": is_cut}) for caption, is_cut in pairs))
+
     def document(self) -> dict[str, Any]:
         return {"original": self.original.model_dump(), "edited": self.edited.model_dump(), "summary": self.summary()}
 
@@ -100,16 +105,18 @@ def compare(
     for arm in arms:
         arm.prepare(vlm)
     with portion(0.85):
-        texts = _captions(vlm, image, arms, Decoding(prompt, max_new_tokens, num_beams), cache)
+        written = _captions(vlm, image, arms, Decoding(prompt, max_new_tokens, num_beams), cache)
+    texts = [generation.text for generation in written]
     advance(0)
     announce("Checking the objects", texts)
     if not isinstance(judge, Verifier):
         marks = next((arm.edit.marks for arm in arms if arm.edit), None)
         judge = Checker(vlm, marks, judge or defaults.DETECTOR)
-    return Comparison(tuple(mark(image, texts, Remembering(cache.findings, judge))))
+    marked = Comparison(tuple(mark(image, texts, Remembering(cache.findings, judge))))
+    return marked.with_cuts([generation.stop == "limit" for generation in written])
 
 
-def _captions(vlm: "VLM", image: ImageLike, arms: list[Arm], decoding: Decoding, cache: PhotoCache) -> list[str]:
+def _captions(vlm: "VLM", image: ImageLike, arms: list[Arm], decoding: Decoding, cache: PhotoCache) -> list[Generation]:
     """Write the captions that the cache lacks, announcing all of them as they grow."""
     known, (prompt, tokens, beams) = cache.generations, decoding
     keys = [(decoding, arm.digest) for arm in arms]
@@ -130,4 +137,4 @@ def _captions(vlm: "VLM", image: ImageLike, arms: list[Arm], decoding: Decoding,
     for key in new.keys() - batched.keys():
         announce("Captioning", [known[own].text if own in known else "" for own in keys])
         (known[key],) = next(answer(vlm, [PhotoPrompt(image, prompt)], [new[key]], tokens, beams))
-    return [known[key].text for key in keys]
+    return [known[key] for key in keys]

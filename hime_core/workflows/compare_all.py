@@ -93,8 +93,9 @@ def compare_all(
                     yield ComparedPhoto(photo, None, problems[photo])
                 else:
                     with portion(0.2 / len(paths)):
-                        marked = _marked(photo, [side.of(photo) for side in sides], findings, labelled)
-                    yield ComparedPhoto(photo, marked)
+                        lines = [side.of(photo) for side in sides]
+                        marked = _marked(photo, [line["text"] for line in lines], findings, labelled)
+                    yield ComparedPhoto(photo, marked.with_cuts([line.get("cut", False) for line in lines]))
                 bar.update()
 
 
@@ -131,15 +132,16 @@ class _SavedCaptions:
     def __init__(self, vlm: "VLM", arm: Arm, decoding: Decoding, folder: Path) -> None:
         self._vlm, self._arm, self._decoding = vlm, arm, decoding
         self._journal = Journal(folder / f"captions-{work_key(model=vlm, arm=arm, decoding=decoding)}.jsonl")
-        self._texts = {line["photo"]: line["text"] for line in self._journal.read()}
+        self._lines = {line["photo"]: line for line in self._journal.read()}
 
-    def of(self, photo: Path) -> str:
-        return self._texts[file_digest(photo)]
+    def of(self, photo: Path) -> dict[str, Any]:
+        return self._lines[file_digest(photo)]
 
     def complete(self, photos: Sequence[Path]) -> None:
-        if new := {digest: photo for photo in photos if (digest := file_digest(photo)) not in self._texts}:
+        if new := {digest: photo for photo in photos if (digest := file_digest(photo)) not in self._lines}:
             prompt, tokens, beams = self._decoding
             (written,) = answer(self._vlm, [PhotoPrompt(p, prompt) for p in new.values()], [self._arm], tokens, beams)
-            texts = {digest: generation.text for digest, generation in zip(new, written, strict=True)}
-            self._journal.append({"photo": digest, "text": text} for digest, text in texts.items())
-            self._texts |= texts
+            pairs = zip(new, written, strict=True)
+            lines = {key: {"photo": key, "text": own.text, "cut": own.stop == "limit"} for key, own in pairs}
+            self._journal.append(lines.values())
+            self._lines |= lines

@@ -27,9 +27,10 @@ class Decoded:
 
     @classmethod
     def of(cls, session: Session) -> "Decoded | None":
-        """Raises HimeError if the profile lacks what the decoder needs."""
+        """Raises HimeError if the decoder cannot run here."""
         if not (choices := session.choices).decoder:
             return None
+        session.require_brief("a decoder")
         editing, detector = session.editing() if choices.decoder_edited else None, session.studio.pool.loading.detector
         _arm(decoded := cls(choices.decoder, session.source, editing, detector, choices.beams))
         return decoded

@@ -11,6 +11,7 @@ from hime_core.common.errors import HimeError
 from hime_core.data.images import SUFFIXES
 from hime_core.engine.values import Decoding
 from hime_core.evaluation.intervals import win_rate
+from hime_core.judging.verdicts import Caption
 from hime_core.workflows.compare_all import ComparedPhoto, list_photos, worst_first
 from hime_ui import photo_report
 from hime_ui.markup import page_parts, parts, thumbnail
@@ -129,10 +130,10 @@ def _worst(photos: list[ComparedPhoto]) -> str:
 
 def _blind_test(done: Compared, trial: int) -> str:
     wins, losses = (done.votes[:trial].count(vote) for vote in (True, False))
-    picture, texts = "", list[str]()
+    picture, captions = "", list[Caption]()
     if trial < len(done.trials):
         photo, edited = done.trials[trial]
         assert photo.comparison
-        picture, texts = thumbnail(photo.image, 640), [caption.text for caption in photo.comparison.captions]
-        texts = texts if edited else texts[::-1]
-    return page_parts.blind(trial, len(done.trials), picture, texts, wins, losses, win_rate(wins, losses))
+        picture, captions = thumbnail(photo.image, 640), list(photo.comparison.captions)
+        captions = captions if edited else captions[::-1]
+    return page_parts.blind(trial, len(done.trials), picture, captions, wins, losses, win_rate(wins, losses))

@@ -5,13 +5,12 @@ from typing import Self
 
 import gradio as gr
 
-from hime_core.common.errors import HimeError
 from hime_core.engine.values import Decoding
 from hime_ui.markup import parts
 from hime_ui.page.captions import Captioning
 from hime_ui.page.photo import Photo
 from hime_ui.page.session import Session, Task
-from hime_ui.page.studio import PAGE_TOKENS, Editing
+from hime_ui.page.studio import Editing
 from hime_ui.page.widgets import or_status, panel
 from hime_ui.page.wiring import Lazy, View, Wiring
 
@@ -26,8 +25,7 @@ class EveryK(Task):
 
     @classmethod
     def of(cls, session: Session) -> Self:
-        if not session.studio.local and session.choices.tokens * session.choices.beams > PAGE_TOKENS:  # others wait
-            raise HimeError(f"On this shared app, the token limit times the beams can be {PAGE_TOKENS} at most here.")
+        session.require_brief("every k")
         return cls(Captioning.of(session).photo, _with_k(session.editing(), 1), session.decoding)
 
     def run(self, session: Session) -> list[str]:

@@ -25,7 +25,7 @@ from hime_core.profile import Profile
 from hime_ui.page.background import LONG_JOBS, SHORT_JOBS, Job
 from hime_ui.page.choices import PUBLISHED, Choices
 from hime_ui.page.photo import Photo
-from hime_ui.page.studio import Editing, ProfileSource, Studio, opened
+from hime_ui.page.studio import PAGE_TOKENS, Editing, ProfileSource, Studio, opened
 from hime_ui.page.turns import FairQueue
 
 SHARED_PATIENCE_SECONDS = 30  # for which a shared app goes on with a job that no page follows, as during a reload
@@ -109,6 +109,13 @@ class Session:
     @property
     def decoding(self) -> Decoding:
         return Decoding(self.choices.prompt, self.choices.tokens, self.choices.beams)
+
+    def require_brief(self, purpose: str) -> None:
+        """For slow work on a shared app, where others would wait for it."""
+        if not self.studio.local and self.choices.tokens * self.choices.beams > PAGE_TOKENS:
+            raise HimeError(
+                f"On this shared app, the token limit times the beams can be {PAGE_TOKENS} at most for {purpose}."
+            )
 
     @property
     def slots(self) -> list[str]:

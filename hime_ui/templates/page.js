@@ -105,7 +105,7 @@ window.hime = {
       chart.after(Object.assign(button, { textContent: "SVG", ariaLabel: "Save this plot as SVG" }));
     }
     const why = find(".hime-why");
-    const shown = why && why.querySelector("h2").textContent + why.children.length;
+    const shown = why && why.querySelector("h2").textContent + why.querySelectorAll("svg").length;
     if (shown && shown !== explained) why.scrollIntoView({ block: "nearest" });
     explained = shown;
   }).observe(document.documentElement, { subtree: true, childList: true, attributeFilter: ["data-first", "data-last", "data-depth"] });

@@ -44,6 +44,7 @@ def test_each_photo_gets_what_it_would_alone(vlm, profile, run):
     edit, judge = profile.edit("random", k=24), hime.Checker(vlm, detector=None)
     for photo in compared.values():
         assert photo.comparison == hime.compare(vlm, photo.image, edit, judge, max_new_tokens=8)
+        assert photo.comparison.original.is_cut == (vlm.generate([vlm.encode(photo.image)], [None], 8)[0].stop != "end")
 
 
 def test_only_what_is_new_is_captioned_again(vlm, run, folder, samples, monkeypatch):

@@ -34,10 +34,8 @@ class Dola:
 
     def early_layers(self, vlm: "VLM") -> Sequence[int]:
         """By how many layers have run. Where the output layer is the embeddings, 0 would only repeat the last token."""
-        depth, model = len(vlm.layers), vlm.model
-        tied = getattr(model.config, "tie_word_embeddings", False) or vlm.decoder.config.to_dict().get(
-            "tie_word_embeddings"
-        )
+        depth, configs = len(vlm.layers), (vlm.model.config, vlm.decoder.config)
+        tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         layers = range(2 if tied else 0, depth // 2, 2) if self.half == "low" else range(depth // 2, depth, 2)
         return layers or [depth // 2]
 
