@@ -31,11 +31,12 @@ class Forced(NamedTuple):
 
 
 @torch.no_grad()
-def prefill(vlm: VLM, queries: Sequence[Query], hooks: Hooks = nullcontext) -> Prefix:
-    """Run the prompts, so that any number of captions can follow them."""
+def prefill(vlm: VLM, queries: Sequence[Query], hooks: Hooks = nullcontext, cache: Any = None) -> Prefix:
+    """Run the prompts, so that any number of captions can follow them. `cache` is an empty one to fill."""
     inputs = vlm.encoder.collate(queries)
     position_ids, mask = positions(vlm.model, inputs), inputs["attention_mask"].bool()
-    cache = DynamicCache(config=vlm.model.config)  # made here, since `hooks` may end the pass early
+    if cache is None:
+        cache = DynamicCache(config=vlm.model.config)  # made here, since `hooks` may end the pass early
     with hooks(mask):
         vlm.model.base_model(**inputs, position_ids=position_ids, cache=cache, use_cache=True)
     return Prefix(cache, mask, position_ids[..., -1:])

@@ -36,11 +36,14 @@ def can_branch(vlm: VLM) -> bool:
 class Forest:
     """Use one inside `vlm.editing`, without gradients. Each `try_tokens` is followed by a `keep`."""
 
-    def __init__(self, vlm: VLM, queries: Sequence[Query]) -> None:
+    def __init__(self, vlm: VLM, queries: Sequence[Query], slots: int) -> None:
+        """There is room for so many `slots` a row to begin with."""
         heads = [query.part(slice(-1)) for query in queries]
         ids = pad_sequence([head.tokens["input_ids"] for head in heads], True, -1, padding_side="left")
         self._vlm, self._photo = vlm, (ids == vlm.model.config.image_token_id).to(vlm.device)
-        self._cache, self._prompt, self._last_position = prefill(vlm, heads)
+        self._cache, self._prompt, self._last_position = prefill(
+            vlm, heads, cache=vlm.engine.empty_cache(ids.shape[1] + slots)
+        )
         self._hidden = torch.empty(0)
         self.slots = 0  # that are taken in each row
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from transformers import DynamicCache
 
 from hime_core.common.progress import advance
 from hime_core.editing.edit import Edit
@@ -53,6 +54,10 @@ class Engine:
     def running(self) -> AbstractContextManager[Any]:
         """Every use of the model is inside this block."""
         return nullcontext()
+
+    def empty_cache(self, tokens: int) -> Any:
+        """For keys and values, of about this many tokens a row."""
+        return DynamicCache(config=self.vlm.model.config)
 
     def generate(
         self,

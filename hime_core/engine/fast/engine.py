@@ -13,6 +13,7 @@ from hime_core.engine.fast.attention import fastest_attention
 from hime_core.engine.fast.drafting import LONGEST_GUESS, drafted_greedy
 from hime_core.engine.fast.finishing import without_finished_rows
 from hime_core.engine.fast.graphs import Recorder, recorder_for, replaying
+from hime_core.engine.fast.kv import reserved_cache
 from hime_core.engine.fast.packing import PackedLayers
 from hime_core.engine.fast.prompts import Prompts
 from hime_core.engine.fast.steps import lean_steps
@@ -35,6 +36,9 @@ class FastEngine(Engine):
     def running(self) -> Iterator[None]:
         with self._packed.in_use(), fastest_attention(self.vlm.model):
             yield
+
+    def empty_cache(self, tokens: int) -> Any:
+        return reserved_cache(self.vlm.model.config, 0, tokens)
 
     def generate(
         self,

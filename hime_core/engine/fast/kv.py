@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
@@ -28,6 +29,9 @@ class _ReservedLayer(DynamicLayer):
         if not self.is_initialized:
             self.reserve(len(key_states), key_states, value_states)
         end = start + key_states.shape[2]
+        if end > self._capacity:
+            self._capacity *= -(-end // self._capacity)
+            self.stores = [pad(store, (0, 0, 0, self._capacity - store.shape[2])) for store in self.stores]
         self.stores[0][:, :, start:end] = key_states
         self.stores[1][:, :, start:end] = value_states
         return self.fill_to(end)
@@ -40,6 +44,10 @@ class _ReservedLayer(DynamicLayer):
     def fill_to(self, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         self.keys, self.values = (store[:, :, :length] for store in self.stores)
         return self.keys, self.values
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self.stores = [store[indices] for store in self.stores]
+        self.fill_to(self.get_seq_length())
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         written = slice(self._prompt, self.get_seq_length())  # a row's beams all have its prompt
@@ -82,9 +90,7 @@ def pinned_cache(cache: Any, slots: torch.Tensor) -> DynamicCache:
 def cache_of_rows(cache: Any, chosen: torch.Tensor) -> DynamicCache:
     """A copy of some rows of a reserved cache, which itself stays as it is."""
     part = _shallow_copy(cache)
-    for layer in part.layers:
-        layer.stores = [store[chosen] for store in layer.stores]
-        layer.fill_to(layer.get_seq_length())
+    part.batch_select_indices(chosen)
     return part
 
 

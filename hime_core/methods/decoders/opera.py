@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from hime_core.common.errors import HimeError
-from hime_core.common.progress import advance, portion
+from hime_core.common.progress import advance, portion, slices
 from hime_core.editing.edit import Edit
 from hime_core.engine.arms import Traits
 from hime_core.engine.values import Generation, PhotoPrompt
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # These two are from the authors' code, and are not in the paper.
 OPENING = 10  # tokens, for which attention to the photo is rewarded instead, and to which no rollback goes
 UNIT = 1e-7  # of the penalty
+_TOKENS_A_STEP = 512  # at most; a larger batch is no faster, and waits longer for its last rollback
 _NEVER = -1e9  # the score of a beam or a candidate that is not to be chosen
 _LARGEST_LOG = 600.0  # of a product of weights, which could else pass the largest float
 
@@ -54,10 +55,12 @@ class Opera:
 
         self.prepare(vlm)
         queries, written = vlm.encode_all(prompts), []
-        for batch in vlm.batches_that_fit(queries, num_beams * max_new_tokens, 2):
-            searches = [_Search(self, num_beams, max_new_tokens, vlm.end_tokens) for _ in queries[batch]]
+        slots = num_beams * (max_new_tokens + self.candidates)
+        fit = vlm.rows_that_fit(max(map(len, queries), default=0) + slots * (1 + self.rollbacks))
+        for batch in slices(queries, max(1, min(fit, _TOKENS_A_STEP // (num_beams * self.candidates)))):
+            searches = [_Search(self, num_beams, max_new_tokens, vlm.end_tokens) for _ in batch]
             with portion(len(searches) / len(queries)), vlm.editing([edit]), torch.no_grad():
-                _run(vlm, queries[batch], searches)
+                _run(vlm, batch, searches, slots)
             written += [Generation.of(search.best, vlm.tokenizer, vlm.end_tokens) for search in searches]
         return written
 
@@ -159,12 +162,12 @@ class _Search:
         return True
 
 
-def _run(vlm: "VLM", queries: Sequence["Query"], searches: list[_Search]) -> None:
+def _run(vlm: "VLM", queries: Sequence["Query"], searches: list[_Search], slots: int) -> None:
     import torch
 
     from hime_core.engine.forest import Forest
 
-    forest, bans = Forest(vlm, queries), vlm.bans()
+    forest, bans = Forest(vlm, queries, slots), vlm.bans()
     roots = [int(query.tokens["input_ids"][-1]) for query in queries]
     width = searches[0].width
     forest.try_tokens([[()]] * len(roots), torch.tensor(roots).view(-1, 1, 1).expand(-1, -1, width))
