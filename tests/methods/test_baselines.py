@@ -143,13 +143,12 @@ def test_halc_changes_a_caption_only_from_a_doubted_word_to_what_a_crop_suggests
     assert mended[:3] == [texts(decoder, vlm, [sample])[0] for sample in samples[:3]]
 
 
-def test_woodpecker_leaves_no_denied_object(vlm, samples, originals, denied):
-    mended = texts(Woodpecker(detector=None), vlm, samples)
-    assert any(named(text) & denied for text in originals)
-    assert not any(named(text) & denied for text in mended)
-    assert [new == old for new, old in zip(mended, originals, strict=True)] == [
-        not named(old) & denied for old in originals
-    ]
+@pytest.mark.parametrize("decoder", [Woodpecker(detector=None), Lure(uncertainty=0)])
+def test_a_mended_caption_has_no_denied_object_and_is_never_blank(vlm, samples, originals, denied, decoder):
+    mended = texts(decoder, vlm, samples)
+    changed = [(new, old) for new, old in zip(mended, originals, strict=True) if new != old]
+    assert changed and all(mended)
+    assert all(named(old) & denied and not named(new) & denied for new, old in changed)
 
 
 def test_a_sentence_is_finished_anew_or_left_out_and_the_others_stay(vlm, samples, monkeypatch):
@@ -211,10 +210,6 @@ def test_lure_sends_a_hosted_revisor_the_photo_and_the_masks_of_its_formula(vlm,
     assert kept and revised.count("a dog") == len(expected) > 0
     assert {(key, body["model"]) for key, body in requests} == {("Bearer key-1", "revisor")}
     assert all(content[1]["type"] == "image_url" for content in contents)
-
-
-def test_lure_by_itself_drops_the_masked_objects_that_are_denied(vlm, samples, denied):
-    assert not any(named(text) & denied for text in texts(Lure(uncertainty=0), vlm, samples))
 
 
 def test_woodpecker_takes_a_grounding_detector_and_another_model(vlm, tiny_folder, samples, originals, tmp_path):

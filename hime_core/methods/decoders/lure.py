@@ -64,7 +64,7 @@ class Lure:
         else:
             asked = [prompts[n]._replace(prompt=_INSTRUCTION + _with_masks(written[n].text, masks[n])) for n in masks]
             texts = zip(masks, replies(self.rewriter, self.url, asked, max_new_tokens, sees=True), strict=True)
-            revised = [as_generation(vlm, text or written[n].text, written[n], max_new_tokens) for n, text in texts]
+            revised = [as_generation(vlm, text, written[n], max_new_tokens) for n, text in texts]
         mended = dict(zip(masks, revised, strict=True))
         return [mended.get(index, caption) for index, caption in enumerate(written)]
 

@@ -55,8 +55,8 @@ def rewritten(
 
 
 def as_generation(vlm: "VLM", text: str, caption: Generation, limit: int) -> Generation:
-    """A text that takes the place of `caption`, held to the same limit."""
-    if text == caption.text:
+    """A text that takes the place of `caption`, held to the same limit. A blank one mends nothing."""
+    if text.strip() in ("", caption.text):
         return caption
     ids = [*vlm.answer_ids(text.strip()), *vlm.end_tokens[: caption.stop == "end"]]
     return Generation.of(ids[:limit], vlm.tokenizer, vlm.end_tokens)

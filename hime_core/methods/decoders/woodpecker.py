@@ -86,7 +86,7 @@ class Woodpecker:
             for own in faulty
         ]
         texts = zip(replies(self.rewriter, self.url, requests, limit, sees=False), faulty, strict=True)
-        return [as_generation(vlm, text or own.caption.text, own.caption, limit) for text, own in texts]
+        return [as_generation(vlm, text, own.caption, limit) for text, own in texts]
 
 
 def _thing_in_question(prompt: str) -> Claim | None:
