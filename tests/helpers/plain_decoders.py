@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from statistics import multimode
 
 import torch
-from scipy.spatial.distance import jensenshannon
+from scipy.special import rel_entr
 
 
 @torch.no_grad()
@@ -50,7 +50,10 @@ def plain_dola(plain, photo, layers, norm, tokens):
         output = run(plain, inputs, reply, output_hidden_states=True)
         final = allowed(plain, output.logits[0, -1]).softmax(0)
         early = [head(finish(output.hidden_states[layer][0, -1])).detach().softmax(0) for layer in layers]
-        contrast = (final / max(early, key=lambda q: jensenshannon(final, q))).log()
+        apart = [
+            sum(rel_entr((final + q).numpy() / 2, own.numpy())[final > 0].sum() for own in (final, q)) for q in early
+        ]
+        contrast = (final / early[apart.index(max(apart))]).log()
         for token in {*inputs["input_ids"][0].tolist(), *reply}:
             contrast[token] = contrast[token] / 1.2 if contrast[token] > 0 else contrast[token] * 1.2
         return torch.where(final >= 0.1 * final.max(), contrast, -math.inf)

@@ -41,7 +41,7 @@ def test_the_command_for_the_papers_column_writes_every_file_and_resumes(
     printed = cli(*command, "--timed-photos", 1)
     table, answers = Table.model_validate_json((tmp_path / "table.json").read_text("utf-8")), read_answers(tmp_path)
     assert [row.title for row in table.rows] == [
-        "Greedy", "Beam search, 3 beams", "DoLa", "OPERA (adapted), 3 beams", "VCD", "Woodpecker (adapted)",
+        "Greedy", "Beam search, 3 beams", "DoLa (adapted)", "OPERA (adapted), 3 beams", "VCD", "Woodpecker (adapted)",
         "LURE (adapted)", "HALC (adapted)", "nullu", "hime (the paper)", "grounded (ours)", "checked (ours)",
     ]  # fmt: skip
     assert [row.baseline for row in table.rows[:5]] == [None, "Greedy", "Greedy", "Beam search, 3 beams", "Greedy"]

@@ -11,10 +11,3 @@ def implausible(scores: "Tensor", beta: float) -> "Tensor":
     """The tokens that are banned, or less than `beta` times as likely as the likeliest."""
     cut = scores.amax(-1, keepdim=True) + (math.log(beta) if beta else -math.inf)
     return (scores < cut) | scores.isinf()
-
-
-def jensen_shannon(one: "Tensor", other: "Tensor") -> "Tensor":
-    """The divergence between two distributions, which are given as logits."""
-    p, q = one.softmax(-1), other.softmax(-1)
-    mean = (p + q) / 2
-    return ((p.xlogy(p) + q.xlogy(q)) / 2 - mean.xlogy(mean)).sum(-1)

@@ -10,7 +10,7 @@ from pydantic import Field
 from hime_core.editing.edit import Edit
 from hime_core.engine.arms import Traits
 from hime_core.engine.values import Generation, PhotoPrompt
-from hime_core.methods.decoders.contrast import implausible, jensen_shannon
+from hime_core.methods.decoders.contrast import implausible
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +24,7 @@ class Dola:
     traits: ClassVar = Traits(
         "DoLa",
         "contrasts the last layer with an early one, chosen at each step",
+        adapted=True,
         alternatives=("norm=true", "half=high"),
     )
 
@@ -67,9 +68,19 @@ class Dola:
     def _furthest(self, vlm: "VLM", final: "Tensor", states: list["Tensor"]) -> "Tensor":
         """For each row, the log-probabilities of the early layer that differs most from the last."""
         head = vlm.model.get_output_embeddings()
+        final = final.log_softmax(-1)
         chosen, most = final.clone(), final.new_full((len(final),), -1.0)
         for state in states:
-            early = head(vlm.decoder.norm(state) if self.norm else state).float()
-            further = (divergence := jensen_shannon(final, early)) > most
+            early = head(vlm.decoder.norm(state) if self.norm else state).float().log_softmax(-1)
+            further = (divergence := _divergence(final, early)) > most
             chosen[further], most = early[further], most.maximum(divergence)
-        return chosen.log_softmax(-1)
+        return chosen
+
+
+def _divergence(final: "Tensor", early: "Tensor") -> "Tensor":
+    """Between log-probabilities: the two KL terms of Jensen-Shannon's the other way round, as in the authors' code.
+
+    Jensen-Shannon's own is log 2 for every early layer that is sure of a wrong token, so rounding would choose.
+    """
+    mean = (final.exp() + early.exp()) / 2
+    return (mean.xlogy(mean) - mean * (final + early) / 2).masked_fill_(final.isinf(), 0).sum(-1)

@@ -19,7 +19,7 @@ from hime_core.engine.values import Generation, PhotoPrompt
 from hime_core.judging.checker import RED_BELOW, Checker
 from hime_core.judging.detection import Box
 from hime_core.methods.decoders.continuing import Opening, continued
-from hime_core.methods.decoders.contrast import implausible, jensen_shannon
+from hime_core.methods.decoders.contrast import implausible
 from hime_core.methods.decoders.helpers import DetectorName, load_detector_of
 from hime_core.objects.claims import Claim, find_claims
 
@@ -113,7 +113,7 @@ class Halc:
 
     def proposals(self, logits: Sequence["Tensor"]) -> list[int]:
         """From each crop's logits, the best token under each contrast."""
-        unlike = sorted(combinations(logits, 2), key=lambda pair: -float(jensen_shannon(*pair)))[: self.pairs]
+        unlike = sorted(combinations(logits, 2), key=lambda pair: -_jensen_shannon(*pair))[: self.pairs]
         contrasts = [
             (one - self.alpha * other).masked_fill(implausible(one, _BETA), -float("inf"))
             for pair in unlike
@@ -157,3 +157,10 @@ def crops(picture: Image.Image, box: Box, count: int, growth: float) -> list[Ima
         (left, right), (top, bottom) = edges
         views.append(picture.crop((left, top, right, bottom)))
     return views
+
+
+def _jensen_shannon(one: "Tensor", other: "Tensor") -> float:
+    """The divergence between two distributions, which are given as logits."""
+    p, q = one.softmax(-1), other.softmax(-1)
+    mean = (p + q) / 2
+    return float(((p.xlogy(p) + q.xlogy(q)) / 2 - mean.xlogy(mean)).sum())
