@@ -26,7 +26,7 @@ class Verifier(Protocol):
 class Caption(BaseModel):
     text: str
     mentions: Items[Mention]
-    is_cut: bool = Field(False, exclude=True)  # by the token limit, where that is known
+    is_cut: bool = Field(default=False, exclude=True)  # by the token limit, where that is known
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
