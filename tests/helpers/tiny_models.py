@@ -168,8 +168,10 @@ def save_tiny_grounder(folder):
     tokenizer.model_max_length = 16
     text = {**_VIT, "vocab_size": 8, "max_position_embeddings": 16}
     vision = {**_VIT, "image_size": 32, "patch_size": 8}
-    tf.OwlViTForObjectDetection(
-        tf.OwlViTConfig(text_config=text, vision_config=vision, projection_dim=16)
-    ).save_pretrained(folder)
+    torch.manual_seed(0)
+    model = tf.OwlViTForObjectDetection(tf.OwlViTConfig(text_config=text, vision_config=vision, projection_dim=16))
+    for linear in (model.class_head.logit_shift, model.class_head.logit_scale):  # or every score is 0 or 1
+        torch.nn.init.zeros_(linear.weight)
+    model.save_pretrained(folder)
     tf.OwlViTProcessor(tf.OwlViTImageProcessor(size={"height": 32, "width": 32}), tokenizer).save_pretrained(folder)
     return folder
