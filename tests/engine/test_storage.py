@@ -50,3 +50,14 @@ def test_rows_that_finish_early_leave_the_batch_and_change_no_answer(family, sam
     alone = [model.generate([query], [None], 30)[0] for query in queries]
     assert list(model.answer(queries, [None, None], 30)) == [alone, alone]
     assert len(copies) > 2
+
+
+def test_an_int8_step_is_the_product_with_the_dequantised_weights(tiny_folder, vlm):
+    small = hime.load(tiny_folder, quantize="int8", device="cpu")
+    linear, full = (model.layers[1].mlp.up_proj.weight for model in (small, vlm))
+    scales = full.abs().amax(1, keepdim=True) / 127
+    for rows in (2, 100, 3):  # bitsandbytes takes the second, and then keeps its scales elsewhere
+        x = torch.randn(rows, 1, full.shape[1], generator=torch.Generator().manual_seed(rows))
+        with small.editing():
+            ours = small.layers[1].mlp.up_proj(x)
+        torch.testing.assert_close(ours, x @ (linear.data * scales).T, atol=0.1 if rows > 32 else 0.02, rtol=0.01)

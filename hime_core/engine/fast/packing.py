@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,10 @@ from hime_core.models.storage import MappedPages, NarrowLinear
 
 _SHARE_OF_FREE_MEMORY = 0.25
 _TYPICAL_ROWS = 64
+_INT8_ROWS, _INT8_BLOCK = (
+    32,
+    16,
+)  # the most rows for which torch's int8 kernel is faster, and the columns it reads at once
 
 type Product = Callable[[torch.Tensor], torch.Tensor]
 
@@ -29,6 +33,8 @@ class PackedLayers:
         extra = sum(module.weight.nbytes for module in linears if type(module) is nn.Linear)
         fits = helps and extra < _SHARE_OF_FREE_MEMORY * free_bytes(model.device)
         self._linears = linears if fits and torch.backends.mkldnn.is_available() else []
+        if helps:  # these need no copy
+            self._linears += [m for m in model.modules() if _is_int8(m) and m.in_features % _INT8_BLOCK == 0]
         self._packed: dict[nn.Linear, tuple[object, Product]] = {}
         for module in self._linears[:1]:  # these private calls fail here, if they fail, and not in a caption
             _pack(module)(torch.zeros(1, module.in_features, dtype=model.dtype))
@@ -59,7 +65,29 @@ def _state(module: nn.Linear) -> object:
     return [(tensor.data_ptr(), tensor._version) for tensor in (module.weight, module.bias) if tensor is not None]
 
 
+def _is_int8(module: nn.Module) -> bool:
+    return type(module).__name__ == "Linear8bitLt"  # bitsandbytes need not be installed
+
+
+def _int8_product(module: Any, x: torch.Tensor) -> torch.Tensor:
+    """For a few rows, bitsandbytes takes several times as long on a CPU. Its first call moves the scales."""
+    if x.numel() > _INT8_ROWS * module.in_features:
+        return type(module).forward(module, x)
+    scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
+    rows = x.reshape(-1, module.in_features).bfloat16().contiguous()
+    output = torch._weight_int8pack_mm(rows, module.weight.data, _ones(module.out_features)) * (scales / 127)
+    return (output if module.bias is None else output + module.bias).to(x.dtype).view(*x.shape[:-1], -1)
+
+
+@cache
+def _ones(count: int) -> torch.Tensor:
+    """The kernel's own scales would be rounded to bf16."""
+    return torch.ones(count, dtype=torch.bfloat16)
+
+
 def _pack(module: nn.Linear) -> Product:
+    if _is_int8(module):
+        return partial(_int8_product, module)
     if type(module) is NarrowLinear:
         # FBGEMM stores fp16 and sums in fp32. That holds a bf16 weight to within 3e-8.
         half = torch.ops.quantized.linear_prepack_fp16(module.weight.float(), module.bias)
