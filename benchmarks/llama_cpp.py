@@ -10,8 +10,13 @@ from pathlib import Path
 
 import openai
 import torch
+import typer
 
+import hime_core as hime
+from hime_core.common import defaults
+from hime_core.engine.forcing import log_probabilities, read_reply
 from hime_core.engine.values import Decoding
+from hime_ui.page import examples
 
 _SECONDS_TO_START = 60
 
@@ -50,3 +55,25 @@ def serving(model: Path, tower: Path, decoding: Decoding) -> Iterator[Callable[[
             yield caption
         finally:
             server.kill()
+
+
+@torch.no_grad()
+def main(tower: Path, gguf: list[Path], model: str = defaults.MODEL) -> None:
+    """For each GGUF file: by how many nats its caption of each example is likelier under the edit than without it."""
+    vlm, photos = hime.load(model), [Path(path) for path in examples.PATHS.values()]
+    edit = hime.shipped_profile(vlm.identity).edit()
+
+    def log_probability(photo: Path, text: str, edit: hime.Edit | None) -> float:
+        query, ids = vlm.encode(photo), vlm.answer_ids(text)
+        with vlm.editing([edit]):
+            return float(log_probabilities(vlm, read_reply(vlm, query, ids[:-1]))[range(len(ids)), ids].sum())
+
+    for file in gguf:
+        with serving(file, tower, Decoding()) as caption:
+            written = {photo: caption(photo) for photo in photos}
+        gains = [log_probability(*pair, edit) - log_probability(*pair, None) for pair in written.items()]
+        print(file.name, *(f"{gain:+.1f}" for gain in gains))
+
+
+if __name__ == "__main__":
+    typer.run(main)
