@@ -13,6 +13,7 @@ from browser import (
     choose,
     in_use,
     letters_of,
+    mounted,
     open_tab,
     running_app,
     settled,
@@ -360,3 +361,49 @@ def test_the_page_works_by_keyboard(page):
     page.locator("#last-layer").focus()
     page.keyboard.press("ArrowLeft")
     expect(page.locator("#his-chart")).to_contain_text("layers 0 to 1 with k = 3")
+
+
+def test_every_other_tab_works_by_keyboard_at_a_phones_width(page, samples, held_out_file):
+    def press(target, key="Enter"):
+        """Reach a control with the Tab key alone, and use it."""
+        expect(target).to_be_visible()
+        for _ in range(200):
+            if target.evaluate("own => own === document.activeElement"):
+                return page.keyboard.press(key)
+            page.keyboard.press("Tab")
+        pytest.fail(f"Tab never reaches {target}")
+
+    def use(role, name):
+        press(page.get_by_role(role, name=name).first)
+        mounted(page)
+
+    def pick(box, files):
+        with page.expect_file_chooser() as chooser:
+            press(page.locator(f"#{box} button:has(input[type=file])"))
+        chooser.value.set_files(files)
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    use("tab", "Folder")
+    pick("folder-files", [samples[0].image])
+    expect(page.locator("#folder-files .file-preview")).to_contain_text("photo0")
+    use("button", "Compare these photos")
+    expect(page.locator("#folder-result")).to_contain_text("cut by the token limit")
+    use("tab", "Check")
+    pick("check-photo", samples[0].image)
+    expect(page.locator("#check-photo img")).to_be_visible()
+    press(page.locator("#check-text textarea"), "A")
+    page.keyboard.type(" dog.")
+    use("button", "Check this caption")
+    expect(page.locator("#checked .hime-caption mark")).to_have_text("dog")
+    use("tab", "Layers")
+    press(page.locator("#layer input[type=range]"), "Home")
+    expect(page.locator("#spectrum")).to_contain_text("in layer 0")
+    use("tab", "Evaluate")
+    use("button", "Run or load an evaluation")
+    use("button", "Load the run folder")
+    expect(page.locator("#jobs")).to_contain_text("Cannot read")
+    use("tab", "Calibrate")
+    pick("calibration-files", sorted(held_out_file.parent.iterdir()))
+    expect(page.locator("#calibration-files .file-preview")).to_contain_text("photo7")
+    press(page.locator("#calibrate"))
+    click(page, "Cancel")
