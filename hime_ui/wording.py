@@ -69,35 +69,34 @@ def change(measured: Measurement) -> str:
     if measured.photos < MIN_PHOTOS:
         return effect(measured)
     where = f"On {measured.photos} tuning photos at {measured.tokens} tokens"
-    return f"{where}, this setting changed {_changes(measured.original, measured.edited)}."
+    return f"{where}, this setting gave {_changes(measured.original, measured.edited)}."
 
 
 def average(results: Results, arm: ArmScores) -> str:
     method = arm.setting.method if arm.setting else arm.name
-    return f"Over {results.photos} test photos, {method} changed {_changes(results.arms[0].scores, arm.scores)}."
+    return (
+        f'Over {results.photos} test photos, the edit "{method}" gave {_changes(results.arms[0].scores, arm.scores)}.'
+    )
 
 
 def _changes(before: Mapping[str, float | None], after: Mapping[str, float | None]) -> str:
-    titles = {
-        "chair_s": "the number of captions that invent a common object",
-        "denied": "invented objects",
-        "other_denied": "other invented objects",
-        "recall_without_person": "true objects found",
-        "confirmed": "true objects found",
-        "words": "length",
-        "repetition": "repetition",
+    things = {  # each with its word for a fall
+        "chair_s": ("fewer", "captions that invent an everyday object"),
+        "denied": ("fewer", "invented objects"),
+        "other_denied": ("fewer", "invented objects of other kinds"),
+        "recall_without_person": ("fewer", "true objects"),
+        "confirmed": ("fewer", "true objects"),
+        "words": ("fewer", "words"),
+        "repetition": ("less", "repetition"),
     }
-    *first, last = [
-        f"{title} by {(after[name] or 0) / start - 1:+.0%}"
-        for name, title in titles.items()
-        if (start := before.get(name))
-    ] or ["nothing that was measured"]
-    return (
-        (f"{', '.join(first)} and {last}" if first else last)
-        .replace("-0%", "0%")
-        .replace("+0%", "0%")
-        .replace("-", "−")
-    )
+    phrases = []
+    for name, (fall, thing) in things.items():
+        if start := before.get(name):
+            share = round(100 * ((after[name] or 0) / start - 1))
+            amount = f"{abs(share)}% {fall if share < 0 else 'more'}"
+            phrases.append(f"{amount if share else 'as many' if fall == 'fewer' else 'as much'} {thing}")
+    *first, last = phrases or ["nothing that was measured"]
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def time_left(seconds: float | None) -> str:
