@@ -17,6 +17,7 @@ import typer
 import hime_core as hime
 from benchmarks.speed import timed
 from hime_core.common import defaults
+from hime_core.workflows.tune import MIN_PHOTOS
 from tests.helpers.browser import chromium, open_tab, running_app, unfold, visit
 
 JOBS = ["folder", "check", "explain", "tune"]
@@ -79,8 +80,8 @@ def rows(inputs: Inputs, jobs: list[str], sizes: list[int], browser: Any, url: s
             line = command("explain", photo, "--text", text, "--word", "dog")
             yield [f"explain, {size} sentences", f"{python:.1f}", line, ""]
         elif job == "tune":
-            folder = inputs.take(size)[0]
-            yield [f"tune, {size} photos", "", command("tune", folder, "--out", f"{folder}.safetensors"), ""]
+            folder = inputs.take(count := MIN_PHOTOS * size // sizes[0])[0]
+            yield [f"tune, {count} photos", "", command("tune", folder, "--out", f"{folder}.safetensors"), ""]
         else:
             python, (folder, captions) = timed(in_python[job], *inputs.take(size))[0], inputs.take(size)
             line = command("compare", folder) if job == "folder" else command("check", captions)

@@ -1,11 +1,10 @@
 """What an arm costs someone who captions one new photo at a time."""
 
-import ctypes
 import gc
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +19,7 @@ from hime_core.engine.arms import ORIGINAL, Arm, answer
 from hime_core.engine.values import PhotoPrompt
 from hime_core.engine.vlm import VLM
 from hime_core.methods.decoders.helpers import unload_helpers
+from hime_core.models.hardware import return_freed_memory
 
 _PAUSE_SECONDS = 0.02  # between two looks at the memory of the process
 
@@ -58,8 +58,7 @@ def _measured(vlm: VLM, arm: Arm, prompts: Sequence[PhotoPrompt], tokens: int) -
     unload_helpers()
     vlm.encoder.forget()
     gc.collect()
-    with suppress(AttributeError, TypeError):  # glibc keeps freed memory, which would count for the next arm
-        ctypes.CDLL(None).malloc_trim(0)
+    return_freed_memory()
     arm.prepare(vlm)
     with _peak_bytes(vlm.device) as peak:
         start = time.perf_counter()

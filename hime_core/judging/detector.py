@@ -16,6 +16,7 @@ from hime_core.judging.detection import ABSENT, PRESENT, Detection
 from hime_core.models.checkpoint import find_checkpoint
 from hime_core.models.digests import Weights, options
 from hime_core.models.hardware import best_device, lock_for
+from hime_core.models.storage import MappedPages
 from hime_core.objects.vocabulary import coco_vocabulary
 
 _WIDEST = 8  # a longer, thinner photo is squeezed to this ratio, or its short side would shrink to nothing
@@ -36,8 +37,10 @@ class Detector:
             self._processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         except (ValueError, OSError, ImportError) as error:
             raise HimeError(f"{model} does not load as an object detector: {first_line(error)}") from error
+        mapped = [parameter.data for parameter in self._model.parameters()]
         with self._lock:
             self._model.to(device, memory_format=torch.channels_last)
+        MappedPages().release(mapped)  # the convolutions now have copies
         self._columns = _category_columns(self._model.config.id2label)
         if not self._columns:
             raise HimeError(f"None of the labels of {model} is one of COCO's categories.")

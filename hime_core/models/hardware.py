@@ -1,6 +1,8 @@
 """Choosing the device, the dtype and how much to put in a batch."""
 
+import ctypes
 import os
+import platform
 import threading
 from contextlib import AbstractContextManager
 from typing import Any
@@ -45,6 +47,12 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     if device.type == "mps":
         return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
     return torch.bfloat16 if cpu_has("avx512_bf16") else torch.float32
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed, which for a model's activations adds up to hundreds of megabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -16,6 +16,7 @@ import torch
 
 from hime_core.common.errors import HimeError, explained
 from hime_core.common.progress import Progress, listening
+from hime_core.models.hardware import return_freed_memory
 from hime_ui.page.clients import Client
 from hime_ui.page.turns import FairQueue
 
@@ -86,3 +87,4 @@ class Job[T]:
                 self.future.set_result(work())
         except BaseException as error:
             self.future.set_exception(error)
+        return_freed_memory()
