@@ -1,12 +1,11 @@
 """Each decoder over a dataset, beside the same decoder on the plain engine with one photo at a time."""
 
-import os
 from pathlib import Path
-from unittest.mock import patch
 
 import typer
 
 import hime_core as hime
+from benchmarks.plain_route import load_plain
 from benchmarks.speed import row, timed
 from hime_core.common import defaults
 from hime_core.engine.arms import Arm, answer
@@ -31,9 +30,7 @@ def main(
     tokens: int = defaults.NEW_TOKENS,
 ) -> None:
     """The plain loop does the first of the same photos."""
-    ours = hime.load(model)
-    with patch.dict(os.environ, HIME_FAST="0"):
-        plain = hime.load(model)
+    ours, plain = hime.load(model), load_plain(model)
     fitted = hime.Profile.load(profile) if profile else hime.shipped_profile(ours.identity)
     prompts = [PhotoPrompt(sample.image, defaults.PROMPT) for sample in hime.read_dataset(data, limit=photos)]
     for vlm in (ours, plain):  # a model's first call is slower

@@ -18,7 +18,7 @@ import hime_core as hime
 from benchmarks.speed import timed
 from hime_core.common import defaults
 from hime_core.workflows.tune import MIN_PHOTOS
-from tests.helpers.browser import chromium, open_tab, running_app, unfold, visit
+from tests.helpers.browser import chromium, open_tab, running_app, slide, unfold, visit
 
 JOBS = ["folder", "check", "explain", "tune"]
 _LONG = 3_600_000  # milliseconds
@@ -66,9 +66,8 @@ def on_page(page: Any, job: str, folder: Path, captions: Path) -> float:
 def rows(inputs: Inputs, jobs: list[str], sizes: list[int], browser: Any, url: str) -> Iterator[list[object]]:
     vlm = hime.load()
     edit, judge = hime.shipped_profile(vlm.identity).edit(), hime.Checker(vlm, detector=hime.Detector())
-    hime.compare(
-        vlm, next(inputs.take(1)[0].iterdir()), edit, judge, max_new_tokens=2
-    )  # a model's first call is slower
+    (first,) = inputs.take(1)[0].iterdir()
+    hime.compare(vlm, first, edit, judge, max_new_tokens=2)  # a model's first call is slower
     in_python = {
         "folder": lambda folder, _: list(hime.compare_all(vlm, folder, edit, judge)),
         "check": lambda _, captions: list(hime.check_all(judge, hime.read_captions(captions))),
@@ -88,7 +87,7 @@ def rows(inputs: Inputs, jobs: list[str], sizes: list[int], browser: Any, url: s
             page = visit(browser, url)
             page.locator("#photo").get_by_label("Remove Image").click()
             unfold(page, "More settings")
-            page.locator("#token-limit input[type=range]").fill(str(defaults.NEW_TOKENS))
+            slide(page, "token-limit", defaults.NEW_TOKENS)
             shown = on_page(page, job, *inputs.take(size))
             page.close()
             yield [f"{job}, {size} photos", f"{python:.1f}", line, f"{shown:.1f}"]

@@ -1,18 +1,26 @@
 """The baseline: HIME on transformers alone, the way Nullu's code goes about it."""
 
 import copy
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from PIL import Image
 
-from hime_core import VLM, Edit, Sample
+from hime_core import VLM, Edit, Sample, load
 from hime_core.editing.edit import Gains
 from hime_core.engine.hooks import linear_map
 from hime_core.engine.values import Decoding
 from hime_core.models.loading import load_model
+
+
+def load_plain(model: str, dtype: torch.dtype | None = None) -> VLM:
+    """The model on the plain engine, with its weights converted to the dtype that it computes in."""
+    with patch.dict(os.environ, HIME_FAST="0"):
+        return load(model, dtype=dtype)
 
 
 class PlainRoute:

@@ -1,13 +1,12 @@
 """How far each way of holding the weights is from plain fp32, and what a caption takes under it."""
 
-import os
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import typer
 
 import hime_core as hime
+from benchmarks.plain_route import load_plain
 from benchmarks.speed import timed
 from hime_core.common import defaults
 from hime_core.engine.values import Generation
@@ -29,8 +28,7 @@ def forced(vlm: hime.VLM, photo: Path, caption: Generation) -> torch.Tensor:
 
 def main(data: Path, model: str = defaults.MODEL, photos: int = 4, tokens: int = defaults.NEW_TOKENS) -> None:
     paths = [sample.image for sample in hime.read_dataset(data, limit=photos)]
-    with patch.dict(os.environ, HIME_FAST="0"):
-        plain = hime.load(model, dtype=torch.float32)
+    plain = load_plain(model, torch.float32)
     captions = plain.generate([plain.encode(path) for path in paths], [None], tokens)
     truth = torch.cat([forced(plain, *pair) for pair in zip(paths, captions, strict=True)])
     print("| weights | KL a token | same best token | seconds a photo |\n|---|---|---|---|")

@@ -89,14 +89,20 @@ def _changes(before: Mapping[str, float | None], after: Mapping[str, float | Non
         "words": ("fewer", "words"),
         "repetition": ("less", "repetition"),
     }
-    phrases = []
-    for name, (fall, thing) in things.items():
-        if start := before.get(name):
-            share = round(100 * ((after[name] or 0) / start - 1))
-            amount = f"{abs(share)}% {fall if share < 0 else 'more'}"
-            phrases.append(f"{amount if share else 'as many' if fall == 'fewer' else 'as much'} {thing}")
+    phrases = [
+        f"{_amount((after[name] or 0) / start - 1, fall)} {thing}"
+        for name, (fall, thing) in things.items()
+        if (start := before.get(name))
+    ]
     *first, last = phrases or ["nothing that was measured"]
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def _amount(share: float, fall: str) -> str:
+    """Such as "14% fewer", "3% more" or "as much"."""
+    if points := round(100 * share):
+        return f"{abs(points)}% {fall if points < 0 else 'more'}"
+    return "as many" if fall == "fewer" else "as much"
 
 
 def time_left(seconds: float | None) -> str:

@@ -15,10 +15,8 @@ from hime_core.models.storage import MappedPages, NarrowLinear
 
 _SHARE_OF_FREE_MEMORY = 0.25
 _TYPICAL_ROWS = 64
-_INT8_ROWS, _INT8_BLOCK = (
-    32,
-    16,
-)  # the most rows for which torch's int8 kernel is faster, and the columns it reads at once
+_INT8_ROWS = 32  # the most for which torch's int8 kernel is faster than bitsandbytes
+_INT8_BLOCK = 16  # columns that it reads at once
 
 type Product = Callable[[torch.Tensor], torch.Tensor]
 
