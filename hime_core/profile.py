@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from hime_core.analysis.his import Array, LayerScores
-from hime_core.common.defaults import MAX_HEADS, RANK
+from hime_core.common.defaults import MAX_HEAD_CHANNELS, MAX_HEADS, RANK
 from hime_core.common.errors import HimeError, first_line
 from hime_core.common.files import ASSETS, PathLike, staged, usual_permissions
 from hime_core.common.keys import work_key
@@ -25,7 +25,7 @@ from hime_core.methods.grounded import MAPS
 from hime_core.methods.naming import parse_arm
 from hime_core.models.digests import tensor_digest
 
-FORMAT_VERSION = 2  # version 1 is the same, but has no gains
+FORMAT_VERSION = 3  # version 2 is the same, but has gains only for whole heads, and version 1 has none
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,7 +218,10 @@ def _read_gains(file: Any, name: str, depth: int) -> HeadGains:
     _, heads = file.get_slice(f"{name}:effects").get_shape()
     if not 1 <= heads <= MAX_HEADS:
         raise ValueError(f"{name} has {heads} heads a layer, not from 1 to {MAX_HEADS}")
-    changes = _read(file, f"{name}:changes", depth, len(MAPS), heads)
+    channels = file.get_slice(f"{name}:changes").get_shape()[3:4]
+    if not all(1 <= count <= MAX_HEAD_CHANNELS for count in channels):
+        raise ValueError(f"{name} has {channels[0]} channels a head, not from 1 to {MAX_HEAD_CHANNELS}")
+    changes = _read(file, f"{name}:changes", depth, len(MAPS), heads, *channels)
     return HeadGains(changes.float(), _read(file, f"{name}:effects", depth, heads).float())
 
 
@@ -230,7 +233,7 @@ def read_provenance(path: PathLike) -> Provenance:
             metadata = file.metadata() or {}
         if "hime_profile" not in metadata:
             raise HimeError(f"{path} is a safetensors file, but not a HIME profile.")
-        if (version := metadata["hime_profile"]) not in ("1", str(FORMAT_VERSION)):
+        if (version := metadata["hime_profile"]) not in map(str, range(1, FORMAT_VERSION + 1)):
             raise HimeError(f"{path} has format version {version}, newer than this release reads; upgrade HIME Studio.")
         return Provenance.model_validate_json(metadata["provenance"])
     except (SafetensorError, KeyError, ValidationError) as error:

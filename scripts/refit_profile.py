@@ -1,6 +1,6 @@
 """Refit `grounded` in a shipped profile, keep the rest of it, and store it small.
 
-Run `python -m scripts.refit_profile CALIBRATE TUNE WORK --model MODEL`. It resumes, and takes `torchrun`.
+Run `python -m scripts.refit_profile CALIBRATE MORE TUNE WORK --model MODEL`. It resumes, and takes `torchrun`.
 """
 
 from dataclasses import replace
@@ -12,12 +12,13 @@ import typer
 import hime_core as hime
 from hime_core.analysis.calibration import Calibration
 from hime_core.common import defaults, distributed
+from hime_core.data.photo_checks import check_photos
 from hime_core.editing.edit import Fitted, Subspace
 from hime_core.methods import METHODS
 from hime_core.methods.grounded import Grounded
 from hime_core.objects.vocabulary import coco_vocabulary
 from hime_core.profile import shipped_profiles
-from hime_core.workflows.fit import with_method
+from hime_core.workflows.fit import recorded_photos, with_method
 from hime_core.workflows.trials import LONG_TOKENS
 
 _RANK_OF_LATER_STYLES = 12
@@ -45,15 +46,21 @@ def without_unguarded_winners(profile: hime.Profile) -> hime.Profile:
 
 
 def main(
-    calibrate: Path, tune: Path, work: Path, model: str = defaults.MODEL, photos: int = 180, tuning_photos: int = 128
+    calibrate: Path,
+    more: Path,
+    tune: Path,
+    work: Path,
+    model: str = defaults.MODEL,
+    photos: int = 192,
+    tuning_photos: int = 128,
 ) -> None:
-    """CALIBRATE must start with photos that the profile already lists as fitted on."""
+    """The photos to fit on come from CALIBRATE and MORE in turn. With no tuning photos, the profile goes into WORK."""
     with distributed.process_group():
-        vlm, samples = hime.load(model), hime.read_dataset(calibrate, limit=photos)
+        vlm, halves = hime.load(model), [hime.read_dataset(path, limit=photos // 2) for path in (calibrate, more)]
+        samples = [sample for pair in zip(*halves, strict=True) for sample in pair]
         profile = without_unguarded_winners(hime.shipped_profile(vlm.identity))
-        known = profile.provenance
-        if not {sample.image_id for sample in samples} <= {photo.image_id for photo in known.photos}:
-            raise typer.BadParameter("The profile does not list all of these photos.")
+        known, new = profile.provenance, recorded_photos(samples, check_photos(sample.image for sample in samples))
+        profile = profile.recording(photos=[*known.photos, *(photo for photo in new if photo not in known.photos)])
         calibration = Calibration(vlm, samples, known.prompt, coco_vocabulary(), known.seed, work)
         profile = with_method(profile, Grounded(), calibration)
         if tuning_photos:

@@ -36,7 +36,7 @@ def test_damaged_and_newer_profiles_say_what_to_do(profile_file, tmp_path):
         metadata = file.metadata()
     for write, cause in [
         (lambda: path.write_bytes(profile_file.read_bytes()[:-100]), "damaged"),
-        (lambda: save_file(tensors, path, metadata | {"hime_profile": "3"}), "upgrade"),
+        (lambda: save_file(tensors, path, metadata | {"hime_profile": "4"}), "upgrade"),
         (lambda: save_file(tensors, path), "not a HIME profile"),
         (lambda: save_file(tensors | {"hime/add:read": torch.zeros(5)}, path, metadata), "damaged"),
         (lambda: save_file(tensors | {"grounded:changes": torch.zeros(3, 2, 5)}, path, metadata), "damaged"),

@@ -1,19 +1,25 @@
-"""The nouns that a model names along a caption, and those that it comes near to naming."""
+"""The nouns that a model names along a caption, those that it comes near to naming, and which of them are there."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from hime_core.data.datasets import Sample
 from hime_core.engine.values import Generation
 from hime_core.engine.vlm import VLM
+from hime_core.judging.checker import Checker
 from hime_core.objects.claims import Claim, find_claims
 from hime_core.objects.lexicon import visible_noun
 
-LEAST_CHANCE = 0.015  # of a token that counts as a near miss
-_ALTERNATIVES = 8
+LEAST_CHANCE = 0.003  # of a token that counts as a near miss
+NOUN_PLACE = 0.1  # the least chance of a new noun at a place whose near misses count
+ALTERNATIVES = 24  # the most tokens of a place that are looked at
+CONSTANTS: dict[str, Any] = {"least_chance": LEAST_CHANCE, "noun_place": NOUN_PLACE, "alternatives": ALTERNATIVES}
+
+_UNSURE = 0.75  # the confidence of a label that is in doubt
 _SENTENCE_END = re.compile(r"[.!?]\s+|\n+")
 
 
@@ -23,6 +29,32 @@ class Naming(NamedTuple):
     claim: Claim
     place: int
     tokens: tuple[int, ...]
+
+
+class Judged(NamedTuple):
+    """A caption with the nouns along it, and the confidence that each object is there."""
+
+    tokens: tuple[int, ...]
+    namings: list[Naming]
+    confidences: dict[str, float]
+
+
+class NounJudge:
+    """Labels decide about the `listed` categories where a photo has labels, and the checker about all other nouns."""
+
+    def __init__(self, vlm: VLM, checker: Checker, captions: Iterable[Generation], listed: Iterable[str]) -> None:
+        self._checker, self._namings, self._listed = checker, Namings(vlm, captions), frozenset(listed)
+
+    def __call__(self, sample: Sample, caption: Generation, log_probs: torch.Tensor, known: dict[str, float]) -> Judged:
+        """`known` holds this photo's confidences by noun, and is added to."""
+        namings = self._namings.along(caption, log_probs)
+        claims = [naming.claim for naming in namings]
+        for claim in claims:
+            if sample.objects is not None and claim.object in self._listed:
+                known[claim.noun] = _UNSURE if claim.object in sample.unsure else float(claim.object in sample.objects)
+        asked = zip(self._checker.ask(sample.image, claims, known), claims, strict=True)
+        ranked = sorted(asked, key=lambda pair: pair[0])  # an object is there if any of its wordings is
+        return Judged(caption.tokens, namings, {claim.object: confidence for confidence, claim in ranked})
 
 
 class Namings:
@@ -48,13 +80,17 @@ class Namings:
             start, last = caption.token_at(claim.start), caption.token_at(claim.end - 1)
             first.setdefault(claim.object, Naming(claim, start, caption.tokens[start : last + 1]))
         missed = self._missed(caption, log_probs)
-        return [
+        namings = [
             *first.values(),
             *(n for n in missed if n.claim.object not in first or n.place <= first[n.claim.object].place),
         ]
+        at_place: dict[int, float] = defaultdict(float)
+        for naming, chance in zip(namings, chances(namings, log_probs).tolist(), strict=True):
+            at_place[naming.place] += chance
+        return [*first.values(), *(n for n in namings[len(first) :] if at_place[n.place] >= NOUN_PLACE)]
 
     def _missed(self, caption: Generation, log_probs: torch.Tensor) -> Iterator[Naming]:
-        best = log_probs[: len(caption.tokens)].topk(min(_ALTERNATIVES, log_probs.shape[1]))
+        best = log_probs[: len(caption.tokens)].topk(min(ALTERNATIVES, log_probs.shape[1]))
         likely = best.values.exp() > LEAST_CHANCE
         for place, token in zip(likely.nonzero()[:, 0].tolist(), best.indices[likely].tolist(), strict=True):
             if place and token != caption.tokens[place] and token not in self._openers:

@@ -6,6 +6,7 @@ PROMPT = "Please describe this image in detail."
 NEW_TOKENS = 64
 RANK = 32  # directions that a profile keeps for each layer
 MAX_HEADS = 256  # of one layer
+MAX_HEAD_CHANNELS = 1024
 BINS = 100  # of the attention histograms behind HIS
 BATCH_SIZE = 160  # beyond this, a larger batch gains little and an interruption loses more
 TIMED_PHOTOS = 8  # for what each arm of a table costs

@@ -30,7 +30,9 @@ class Subspace(NamedTuple):
 class HeadGains(NamedTuple):
     """Gains for each attention head. A layer's heads are ranked by their effects, so that any k is a slice."""
 
-    changes: "Tensor"  # (layers, maps, heads): the logarithm of each gain at strength 1
+    # The logarithm of each gain at strength 1: (layers, maps, heads, channels of a head). Format version 2 has one gain
+    # for all of a head's channels, and lacks that axis.
+    changes: "Tensor"
     effects: "Tensor"  # (layers, heads): how far each head's gains move the model's answers
 
     @property
@@ -38,11 +40,16 @@ class HeadGains(NamedTuple):
         """Each layer's effects, the largest first."""
         return self.effects.sort(descending=True).values
 
+    @property
+    def first_layer(self) -> int:
+        """The first that has any gains."""
+        return int(self.changes.flatten(1).any(1).byte().argmax())
+
     def heads(self, layer: int, k: int) -> list[int]:
         return self.effects[layer].argsort(descending=True, stable=True)[:k].tolist()
 
     def gains(self, layer: int, k: int, strength: float) -> "Tensor":
-        """One layer's, as (maps, heads). They are 1 for all but its first k heads."""
+        """One layer's, shaped like its changes. They are 1 for all but its first k heads."""
         gains, heads = self.changes.new_ones(self.changes.shape[1:]), self.heads(layer, k)
         gains[:, heads] = (strength * self.changes[layer][:, heads]).exp()
         return gains
@@ -72,7 +79,7 @@ class Factors(NamedTuple):
 class Gains(NamedTuple):
     """A diagonal `N`: the channels of a map's input or output are cut into equal groups, and each has its gain."""
 
-    gains: "Tensor"  # (groups,), such as one for each attention head
+    gains: "Tensor"  # (groups,), such as one for each attention head, or for each channel
     side: Side
 
     def of_channels(self, width: int) -> "Tensor":

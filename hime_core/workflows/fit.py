@@ -15,7 +15,7 @@ from hime_core.common.files import PathLike
 from hime_core.common.keys import work_key
 from hime_core.common.progress import portion
 from hime_core.data.datasets import Sample, require_labels
-from hime_core.data.photo_checks import check_photos
+from hime_core.data.photo_checks import CheckedPhotos, check_photos
 from hime_core.editing.provenance import CalibrationPhoto, Provenance
 from hime_core.editing.settings import PairStyle
 from hime_core.engine.vlm import VLM
@@ -77,10 +77,7 @@ def fit(
             model=vlm.identity,
             precision=vlm.precision,
             prompt=prompt,
-            photos=[
-                CalibrationPhoto(image_id=s.image_id, **checked.readable[s.image]._asdict())
-                for s in calibration.samples
-            ],
+            photos=recorded_photos(calibration.samples, checked),
             pairs={style: calibration.measure_pairs(style, max_pairs) for style in styles},
             choices=choices,
             seed=seed,
@@ -102,6 +99,10 @@ def fit(
         with portion((1 - _PAIRS_SHARE) / len(slow)):
             profile = with_method(profile, method, calibration)
     return profile.recording(unreadable=checked.problems)
+
+
+def recorded_photos(samples: Sequence[Sample], checked: CheckedPhotos) -> list[CalibrationPhoto]:
+    return [CalibrationPhoto(image_id=s.image_id, **checked.readable[s.image]._asdict()) for s in samples]
 
 
 def with_method(profile: Profile, method: Method, calibration: Calibration) -> Profile:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from hime_core.analysis.calibration import Calibration
-from hime_core.analysis.soft_counts import CONSTANTS, Judged, SoftCounts
+from hime_core.analysis.near_misses import Judged, NounJudge
+from hime_core.analysis.soft_counts import CONSTANTS, SoftCounts
 from hime_core.common import defaults, distributed
 from hime_core.common.journal import Journal
 from hime_core.common.keys import work_key
@@ -42,7 +43,8 @@ class Screen:
         """`texts` are the original's captions. Results are kept in `journal`, so that a resumed search repeats none."""
         vlm, self._calibration, self._journal = calibration.vlm, calibration, Journal(journal)
         captions = [Generation.of(vlm.answer_ids(text)[: defaults.NEW_TOKENS], vlm.tokenizer, ()) for text in texts]
-        self._counts = SoftCounts(vlm, calibration.checker, captions, calibration.vocabulary.categories)
+        listed = calibration.vocabulary.categories
+        self._judge, self._counts = NounJudge(vlm, calibration.checker, captions, listed), SoftCounts(vlm, listed)
         self._rows = distributed.shard(list(zip(calibration.samples, captions, strict=True)))
         self._key = work_key(calibration=calibration, captions=captions, counts=CONSTANTS)
         self._known = {line["key"]: Shift(**line["shift"]) for line in self._journal.read()}
@@ -69,7 +71,7 @@ class Screen:
                 with vlm.editing():
                     states = read_reply(vlm, query, caption.tokens)
                     log_probs = log_probabilities(vlm, states)
-                self._original.append((soft.judge(sample, caption, log_probs, {}), states))
+                self._original.append((self._judge(sample, caption, log_probs, {}), states))
             judged, states = self._original[index]
             with vlm.editing([edit]):
                 before, after = (log_probabilities(vlm, s) for s in (states, read_reply(vlm, query, caption.tokens)))

@@ -101,7 +101,8 @@ class LayersTab:
         layer = min(session.choices.layer, top := profile.model.depth - 1)
         if isinstance(fitted := profile.subspace(setting), HeadGains):
             gains = fitted.gains(layer, setting.k, float(profile.strengths(setting)[layer]))
-            words = parts.heads([(head, *gains[:, head].tolist()) for head in fitted.heads(layer, setting.k)])
+            heads = fitted.heads(layer, setting.k) if (gains != 1).any() else []
+            words = parts.heads([(head, [(own.min(), own.max()) for own in gains[:, head].numpy()]) for head in heads])
         else:
             words = or_status(session.outcome(Naming), parts.directions)
         profiles = [*session.studio.profiles.values(), *(opened(own.path) for own in session.choices.profiles.values())]

@@ -3,15 +3,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from hime_core.analysis.soft_counts import NEAR_MISS, WINDOW, SoftCounts
+from hime_core.analysis.near_misses import Judged, NounJudge
+from hime_core.analysis.soft_counts import NEAR_MISS, NEARLY_GREEDY, PHRASES, SoftCounts
 from hime_core.data.datasets import Sample
 from hime_core.engine.values import Generation
 
-CONFIDENCES = {"dog": 0.95, "cat": 0.1, "lamp": 0.2, "curtain": 0.99, "kite": 0.1}
+CONFIDENCES = {"dog": 0.95, "cat": 0.1, "lamp": 0.2, "curtain": 0.99, "kite": 0.1, "bed": 0.1}
+LISTED = ["dog", "cat", "kite"]
 
 
-def counted(vlm, text, chances, others=(), labels=None):
+def counted(vlm, text, chances, others=(), labels=None, worth=None):
     """`chances` is by the text before a place, and then by word. A word of the caption has it for each token."""
     caption, *others = (Generation.of(vlm.answer_ids(each), vlm.tokenizer, ()) for each in (text, *others))
     probs = torch.full((len(caption.tokens) + 1, len(vlm.tokenizer)), 1e-12)
@@ -19,9 +23,9 @@ def counted(vlm, text, chances, others=(), labels=None):
         for word, chance in words.items():
             for step, token in enumerate(vlm.word_ids(word)):
                 probs[len(vlm.answer_ids(before)) + step, token] = chance
-    checker = SimpleNamespace(ask=lambda photo, claims: [CONFIDENCES[claim.object] for claim in claims])
-    counts = SoftCounts(vlm, checker, [caption, *others], ["dog", "cat", "kite"])
-    judged = counts.judge(Sample(None, "1", labels), caption, probs.log(), {})
+    checker = SimpleNamespace(ask=lambda _, claims, known: [known.get(c.noun, CONFIDENCES[c.object]) for c in claims])
+    counts, judge = SoftCounts(vlm, LISTED, worth), NounJudge(vlm, checker, [caption, *others], LISTED)
+    judged = judge(Sample(None, "1", labels), caption, probs.log(), {})
     return lambda name: getattr(counts, name)(judged, probs.log()).item()
 
 
@@ -36,15 +40,28 @@ def test_an_object_counts_by_its_chances_until_it_is_first_named(vlm):
         "a dog and a cat and a": {"cat": 1},
     }
     count = counted(vlm, "a dog and a cat and a cat", chances)
-    assert (count("true_listed"), count("false_listed")) == (soft(0.5), soft(0.6))
+    assert (count("true_listed"), count("false_listed")) == (soft(0.5), soft(1 - 0.8 * 0.6))
     assert count("true_other") == count("false_other") == 0
     labelled = counted(vlm, "a dog and a cat and a cat", chances, labels=frozenset({"cat"}))
-    assert (labelled("true_listed"), labelled("false_listed")) == (soft(0.6), soft(0.5))
+    assert (labelled("true_listed"), labelled("false_listed")) == (soft(1 - 0.8 * 0.6), soft(0.5))
 
 
-def test_a_late_mention_counts_apart_from_an_early_near_miss(vlm):
-    before = "a dog" + " and" * WINDOW + " a"
-    assert counted(vlm, f"{before} cat", {"a": {"cat": 0.3}, before: {"cat": 0.3}})("false_listed") / 2 == soft(0.3)
+def test_listed_objects_count_once_a_caption_and_other_nouns_once_a_place(vlm):
+    chances = {"a": {"cat": 0.2, "kite": 0.3}, "a dog and a": {"cat": 0.4}}
+    assert counted(vlm, "a dog and a dog", chances)("false_listed") == pytest.approx(
+        soft(1 - 0.8 * 0.6).expected + soft(0.3).expected
+    )
+    chances = {"a": {"bed": 0.2}, "a dog and a": {"bed": 0.2}}
+    assert counted(vlm, "a dog and a dog", chances)("false_other") / 2 == soft(0.2)
+
+
+def test_near_misses_count_only_where_a_new_noun_is_likely(vlm):
+    assert counted(vlm, "a dog", {"a": {"dog": 0.5, "cat": 0.01}})("false_listed") == soft(0.01)
+    assert counted(vlm, "a big dog", {"a": {"cat": 0.05}})("false_listed") == 0
+
+
+def test_a_true_object_counts_by_its_worth(vlm):
+    assert counted(vlm, "a dog", {"a": {"dog": 0.5}}, worth={"dog": 3})("true_listed") / 3 == soft(0.5)
 
 
 def test_a_noun_of_several_tokens_counts_whole_and_needs_no_list(vlm):
@@ -60,9 +77,18 @@ def test_a_near_miss_is_no_claim_in_a_denial_or_if_it_mostly_opens_longer_words(
     assert counted(vlm, "a dog", {"a": {"kite": 0.4}}, ["a kitesurfer"])("false_listed") == 0
 
 
-def test_vague_words_and_repeats_count_by_their_chances(vlm):
-    assert counted(vlm, "a dog", {"a": {"dog": 0.5, "thing": 0.2, "object": 0.1}})("vague") == pytest.approx(0.3)
-    chances = {"a": {"dog": 1}, "a dog": {"and": 1}, "a dog and": {"a": 1}, "a dog and a cat": {"yes": 1}}
-    chances["a dog and a"] = {"dog": 0.3, "cat": 0.6}  # sharpened, these are 0.2 and 0.8
-    assert vlm.answer_ids("a dog and a")[0] == vlm.answer_ids("a dog and a")[-1]
-    assert counted(vlm, "a dog and a cat", chances)("repeated") == pytest.approx(1 + 0.2 * (1 + 3), abs=1e-4)
+def test_vague_words_count_by_their_chances_at_a_low_temperature(vlm):
+    probs = torch.zeros(1, len(vlm.tokenizer))
+    for word, chance in {"dog": 0.4, "thing": 0.4, "object": 0.2}.items():
+        probs[0, vlm.word_ids(word)] = chance
+    likely, unlikely = 0.4 ** (1 / NEARLY_GREEDY), 0.2 ** (1 / NEARLY_GREEDY)
+    expected = (likely + unlikely) / (2 * likely + unlikely)
+    assert SoftCounts(vlm, LISTED).vague(Judged((), [], {}), probs.log()) == pytest.approx(expected, abs=1e-4)
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.lists(st.integers(0, 2), max_size=20).map(tuple))
+def test_a_model_that_is_sure_of_its_caption_counts_the_phrases_that_it_repeats(vlm, tokens):
+    sure = torch.nn.functional.one_hot(torch.tensor([*tokens, 0]), 3).log()
+    phrases = [tokens[start : start + length] for length in PHRASES for start in range(len(tokens) - length + 1)]
+    assert SoftCounts(vlm, LISTED).repeated(Judged(tokens, [], {}), sure) == len(phrases) - len(set(phrases))

@@ -81,7 +81,7 @@ class Plain:
             identity = torch.eye(weight.shape[side == "input"], dtype=torch.float64)
             if len(tensors) == 2:
                 n = identity - tensors[1].double().T @ tensors[0].double()
-            else:  # a gain for each head
+            else:  # a gain for each group of channels
                 n = torch.kron(tensors[0].double().diag(), torch.eye(len(identity) // len(tensors[0])).double())
             weight.data = weight.data @ n if side == "input" else n @ weight.data
         return other

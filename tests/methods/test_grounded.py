@@ -1,4 +1,3 @@
-import math
 from dataclasses import replace
 
 import pytest
@@ -6,67 +5,88 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain import Plain
-from scipy.optimize import minimize
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import hime_core as hime
 from hime_core.analysis.calibration import Calibration
+from hime_core.analysis.near_misses import Judged
+from hime_core.analysis.soft_counts import SoftCounts
 from hime_core.editing.edit import HeadGains
-from hime_core.methods.grounded import fit, statistics
-from hime_core.methods.grounded.gradients import TracedReply, gain_shape
-from hime_core.methods.grounded.statistics import COUNTS, LENGTHS, Statistics
+from hime_core.engine.values import PhotoPrompt
+from hime_core.methods.grounded import lessons, training
+from hime_core.methods.grounded.lessons import Lesson, Lessons, read_log_probs
+from hime_core.methods.grounded.objective import GUARDS, worth
+from hime_core.methods.grounded.requirements import gain_shape
+from hime_core.methods.grounded.training import Learner
+from hime_core.objects.vocabulary import coco_vocabulary
 
 
 def with_changes(profile, changes):
-    return replace(profile, subspaces=profile.subspaces | {"grounded": HeadGains(changes, changes.norm(dim=1))})
+    return replace(profile, subspaces=profile.subspaces | {"grounded": HeadGains(changes, changes[:, 0, :, 0].abs())})
 
 
 def test_gradients_equal_finite_differences_of_the_plain_model(vlm, profile, tiny_folder, samples):
     sample, plain = samples[0], Plain(tiny_folder, vlm.identity.image_settings)
     start, step = 0.2 * torch.randn(2, *gain_shape(vlm), generator=torch.Generator().manual_seed(0))
-    ids = vlm.answer_ids(sample.truthful)
+    ids, asked = vlm.answer_ids(sample.truthful), PhotoPrompt(sample.image, profile.provenance.prompt)
 
     def log_likelihood(changes):
         dense = plain.edited(with_changes(profile, changes).edit())
         logits = dense.model(**dense.inputs(sample.image, sample.truthful)).logits[0, -len(ids) - 1 : -1]
         return logits.log_softmax(-1)[range(len(ids)), ids].sum().item()
 
-    traced = TracedReply(vlm, vlm.encode(sample.image), ids, with_changes(profile, start).edit())
-    objective = traced.log_probs[range(len(ids)), ids].sum()
-    assert objective.item() == pytest.approx(log_likelihood(start), abs=1e-3)
-    gradient = traced.gradient(objective)
+    changes = start.clone().requires_grad_()
+    ours = read_log_probs(vlm, asked, ids, with_changes(profile, changes).edit())[range(len(ids)), ids].sum()
+    assert ours.item() == pytest.approx(log_likelihood(start), abs=1e-3)
+    ours.backward()
     expected = (log_likelihood(start + 0.01 * step) - log_likelihood(start - 0.01 * step)) / 0.02
-    assert gradient.sum(0) @ step.flatten() == pytest.approx(expected, rel=0.01)
-    assert gradient[: traced.prompt_tokens].abs().sum() > 0, "the photo's tokens are scaled too"
+    assert (changes.grad * step).sum() == pytest.approx(expected, rel=0.01)
     assert all(parameter.grad is None for parameter in vlm.model.parameters())
 
 
-@settings(derandomize=True, deadline=None, max_examples=10)
-@given(st.integers(0, 1000))
-def test_the_step_solves_the_constrained_problem_as_a_general_solver_does(seed):
-    torch.manual_seed(seed)
-    sums, slopes = Statistics((2, 2, 6)), dict(zip(COUNTS, torch.randn(len(COUNTS), 24).double(), strict=True))
-    for length in LENGTHS:
-        for name, slope in slopes.items():
-            sums.add_count(length, name, 3.0, 3.0 * slope)
-    for _ in range(20):
-        sums.add_sampled(torch.randn(30, 24), 10)
-    fisher = sums.sums["fisher"] / (20 * 20)
-    own = fisher.diagonal()
-    metric = (fisher + (statistics.DAMPING * own.median() + statistics.OWN_DAMPING * own).diag()).numpy()
-    slopes = {name: slope.numpy() for name, slope in slopes.items()}
-    false = (slopes["false_listed"] + slopes["false_other"]) / 2
-    rules = [{"type": "ineq", "fun": lambda x: statistics.KL - x @ metric @ x / 2}]
-    rules += [{"type": "eq", "fun": lambda x, n=name: slopes[n] @ x} for name in statistics.HELD]
-    rules += [
-        {"type": "ineq", "fun": lambda x, n=name, m=margin: math.copysign(1, m) * (slopes[n] @ x + m * false @ x)}
-        for name, margin in statistics.MARGINS.items()
-    ]
-    best = minimize(lambda x: false @ x, 0 * false, constraints=rules, method="SLSQP", tol=1e-12).x
-    torch.testing.assert_close(sums.solve().changes.flatten(), torch.tensor(best).float(), atol=1e-3, rtol=0)
+@settings(derandomize=True, deadline=None, max_examples=20)
+@given(st.integers(0, 1000), st.integers(1, 12))
+def test_the_divergence_is_at_most_the_whole_kl_and_equals_it_if_every_token_is_kept(seed, kept):
+    before, after = (2 * torch.randn(2, 5, 12, generator=torch.Generator().manual_seed(seed))).log_softmax(2)
+    whole, top = torch.nn.functional.kl_div(after, before, log_target=True, reduction="none").sum(1), before.topk(kept)
+    lesson = Lesson(None, top.indices, top.values)
+    assert (lesson.divergence(after) > -1e-4).all()
+    assert (lesson.divergence(after) <= whole + 1e-4).all()
+    torch.testing.assert_close(lesson.divergence(before), torch.zeros(5), atol=1e-5, rtol=0)
+    if kept == 12:
+        torch.testing.assert_close(lesson.divergence(after), whole, atol=1e-4, rtol=0)
+
+
+def test_a_true_mention_is_worth_more_of_a_noun_that_is_often_false():
+    worths = worth(Judged((), [], {"floor": 1.0, "table": float(photo % 2)}) for photo in range(100))
+    assert worths == pytest.approx({"floor": 0.5, "table": 1.5}, abs=0.02)
+
+
+def test_a_guard_weighs_more_while_it_is_broken_and_the_first_layers_stay_as_they_are():
+    learner, broken = Learner((4, 2, 3, 5), first=1), torch.tensor([0.1, -0.1, *[0.0] * (len(GUARDS) - 2)])
+    for _ in range(100):
+        (learner.gains().changes - 0.2).square().sum().backward()
+        learner.step(broken.clone(), pace=0.3)
+    multiples = learner.guard_weights / torch.tensor([guard.weight for guard in GUARDS])
+    assert multiples[:3].tolist() == pytest.approx([training.GUARD_RANGE[1], training.GUARD_RANGE[0], 1])
+    gains = learner.gains()
+    assert gains.first_layer == 1
+    torch.testing.assert_close(gains.changes[1:], torch.full((3, 2, 3, 5), 0.2), atol=0.01, rtol=0)
+
+
+def test_the_fit_lowers_the_false_nouns_of_its_lessons(vlm, samples, tmp_path):
+    edit, words = hime.fit(vlm, samples, work=tmp_path).edit(), coco_vocabulary()
+    taught = Lessons(Calibration(vlm, samples, hime.common.defaults.PROMPT, words, 0), next(tmp_path.glob("lessons-*")))
+    counts, totals = SoftCounts(vlm, words.categories), torch.zeros(2)
+    for request, (judged, *_) in zip(taught.requests, taught, strict=True):
+        sides = [read_log_probs(vlm, request.asked, judged.tokens, own) for own in (None, edit)]
+        totals += torch.stack([counts.false_listed(judged, side) + counts.false_other(judged, side) for side in sides])
+    assert totals[1] < totals[0]
 
 
 def test_a_model_that_denies_nothing_is_told_so(vlm, samples, monkeypatch):
-    monkeypatch.setattr(hime.Checker, "ask", lambda self, image, claims: [0.99] * len(claims))
+    monkeypatch.setattr(hime.Checker, "ask", lambda self, image, claims, known: [0.99] * len(claims))
     with pytest.raises(hime.HimeError, match="nothing to learn from"):
         hime.fit(vlm, [replace(samples[0], objects=None)])
 
@@ -79,37 +99,39 @@ def test_k_is_a_slice_of_each_layers_heads_and_strength_a_power_of_their_gains(p
     for site, (gains, _) in edit.factors.items():
         effects = profile.subspaces["grounded"].effects[site.layer]
         chosen = effects >= effects.topk(k).values[-1]
-        torch.testing.assert_close(gains, whole.factors[site].gains ** (strength * chosen))
+        powers = (strength * chosen).repeat_interleave(len(gains) // len(chosen))
+        torch.testing.assert_close(gains, whole.factors[site].gains ** powers)
     assert profile.edit(k=32).label == whole.label
 
 
-def test_the_second_round_reads_what_the_first_rounds_edit_writes(vlm, samples, monkeypatch):
-    read, learn = [], fit._learn
-    monkeypatch.setattr(fit, "_learn", lambda *given: read.append((given[2]["long"][1], given[3])) or learn(*given))
-    hime.fit(vlm, samples[:2])
-    first = hime.fit(vlm, samples[:1]).edit()
-    (_, none), (caption, edit), _ = read
-    assert (none.factors, edit.digest) == ({}, first.digest)
-    assert caption.text == vlm.caption(samples[1].image, edit=first, max_new_tokens=fit.TOKENS["long"])
+def test_a_profile_with_gains_for_whole_heads_gives_them_to_every_layer(profile_file, tmp_path):
+    with safe_open(profile_file, "pt") as file:
+        metadata, changes = file.metadata() | {"hime_profile": "2"}, torch.linspace(-1, 1, 24).view(3, 2, 4)
+    save_file(load_file(profile_file) | {"grounded:changes": changes}, tmp_path / "old", metadata)
+    factors = hime.Profile.load(tmp_path / "old").edit().factors
+    stacked = [[factors[layer, matrix].gains for matrix in ("o_proj", "q_proj")] for layer in range(3)]
+    assert torch.equal(torch.stack([torch.stack(pair) for pair in stacked]), changes.exp())
 
 
+@pytest.mark.parametrize(("module", "stop", "again"), [(lessons, 8, 6), (training, 10, 4)])
 def test_a_fit_that_is_stopped_midway_goes_on_from_there_to_the_same_gains(
-    vlm, profile, samples, tmp_path, monkeypatch
+    vlm, profile, samples, tmp_path, monkeypatch, module, stop, again
 ):
-    numbers, learn = [], fit._learn
+    """The 8 photos give 12 lessons. They are saved 6 at a time, and the gains here after every 4."""
+    calls = []
 
-    def learning(*given):
-        numbers.append(given[4])
-        if numbers == list(range(7)):
+    def reading(*given):
+        calls.append(given)
+        if len(calls) == stop:
             raise KeyboardInterrupt
-        learn(*given)
+        return read_log_probs(*given)
 
-    monkeypatch.setattr(fit, "_learn", learning)
-    monkeypatch.setattr(fit, "_PHOTOS_A_SAVE", 2)
+    monkeypatch.setattr(module, "read_log_probs", reading)
+    monkeypatch.setattr(training, "_STEPS_A_SAVE", 2)
     with pytest.raises(KeyboardInterrupt):
         hime.fit(vlm, samples, work=tmp_path)
     monkeypatch.setattr(vlm, "answer", None)
     monkeypatch.delattr(Calibration, "measure_pairs")
     resumed = hime.fit(vlm, samples, work=tmp_path)
-    assert numbers[7:] == [6, 7]
+    assert len(calls) - stop == again
     torch.testing.assert_close(resumed.subspaces["grounded"], profile.subspaces["grounded"])

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 import hime_core as hime
 from hime_core.engine.fast.engine import working_kernel
 from hime_core.engine.forcing import finish_logits
-from hime_core.methods.grounded import gradients as grounded
+from hime_core.methods.grounded import requirements as grounded
 from hime_core.models import loading
 from hime_core.models.hardware import lock_for
 

@@ -223,7 +223,7 @@ def test_the_layers_tab_shows_directions_and_a_typed_pair(page, samples):
     slide(page, "k", 3)
     open_tab(page, "Layers")
     expect(page.locator("#words tr")).to_have_count(4)
-    expect(page.locator("#words")).to_contain_text("Gain on its output")
+    expect(page.locator("#words")).to_contain_text("Gains on its output")
     open_tab(page, "Compare")
     page.get_by_label("nullu").first.check()
     expect(page.locator("#effect")).to_contain_text("nullu is")

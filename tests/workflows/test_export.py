@@ -38,7 +38,9 @@ def test_a_quantised_model_fits_takes_edits_and_exports_from_the_full_weights(
     # Random weights write quite different captions after any rounding, so both models read the same ones.
     caption = Generation.of(vlm.answer_ids(samples[3].truthful), vlm.tokenizer, ())
     monkeypatch.setattr("hime_core.analysis.calibration.Calibration.answers", lambda *given: [caption])
-    monkeypatch.setattr(hime.Checker, "ask", lambda self, image, claims: [c.object == "pizza" for c in claims])
+    monkeypatch.setattr(
+        hime.Checker, "ask", lambda self, image, claims, known=None: [c.object == "pizza" for c in claims]
+    )
     fitted, full = (hime.fit(model, samples[:1]) for model in (small, vlm))
     first_values = [each.subspaces["grounded"].values[0, 0] for each in (fitted, full)]
     assert 0.5 < first_values[0] / first_values[1] < 2  # gradients reach the first layer through the quantised ones

@@ -34,7 +34,7 @@ def test_a_plain_folder_becomes_a_tuned_profile_and_a_second_run_repeats_nothing
     assert {"denied", "confirmed"} < first["measured"]["edited"].keys()
     assert profile.pair_styles == ["own"]
     monkeypatch.setattr("hime_core.engine.generate.Engine.decode", None)
-    monkeypatch.delattr("hime_core.methods.grounded.fit._learn")
+    monkeypatch.delattr("hime_core.methods.grounded.training.read_log_probs")
     again = cli(*command, "--finalists", 1)
     assert ("No setting beats the original" in again) != first["beats_original"]
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hime_core.analysis.calibration import Calibration
     from hime_core.engine.vlm import VLM
 
-# A gain on a head's output says how much it is heard, and one on its query how sharply it attends.
+# Gains on a head's output say what it passes on, and gains on its query say what it attends to.
 MAPS: dict[str, Side] = {"o_proj": "input", "q_proj": "output"}
 
 
@@ -23,11 +23,17 @@ class Grounded(Method):
     name, description, credit = "grounded", "this project's extension", "ours"
     targets, is_slow, is_screened = ("down",), True, False
 
+    def __init__(self, first_layer: int = 0) -> None:
+        self._first_layer = first_layer
+
     def default(self, model: ModelIdentity) -> Setting:
-        return Setting(method=self.name, k=MAX_HEADS, layers=(0, model.depth), weighting="uniform", target="down")
+        layers = self._first_layer, model.depth
+        return Setting(method=self.name, k=MAX_HEADS, layers=layers, weighting="uniform", target="down")
 
     def as_stored(self, fitted: Fitted | None) -> Method:
-        return _Directions() if isinstance(fitted, Subspace) else self
+        if isinstance(fitted, HeadGains):
+            return Grounded(fitted.first_layer)
+        return _Directions() if fitted else self
 
     def fit(self, calibration: "Calibration") -> dict[str, Fitted]:
         from hime_core.methods.grounded.fit import fit_gains
@@ -35,7 +41,7 @@ class Grounded(Method):
         return {self.name: fit_gains(self, calibration)}
 
     def check(self, vlm: "VLM") -> None:
-        from hime_core.methods.grounded.gradients import require_room
+        from hime_core.methods.grounded.requirements import require_room
 
         require_room(vlm)
 
@@ -53,8 +59,8 @@ class Grounded(Method):
             if not gains.isfinite().all():
                 raise HimeError(f"The profile gives an edit that is not finite in layer {layer}; fit it again.")
             for (matrix, side), own in zip(MAPS.items(), gains, strict=True):
-                if (own != 1).any():
-                    factors[Site(layer, matrix)] = Gains(own, side)
+                if own.requires_grad or (own != 1).any():  # a fit starts from gains of 1
+                    factors[Site(layer, matrix)] = Gains(own.flatten(), side)
         return factors
 
     def search_axes(self, styles: Sequence[PairStyle], depth: int) -> list[Axis]:

@@ -1,0 +1,122 @@
+"""One pass of Adam over the lessons, which also raises the weight of each guard while it is broken."""
+
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from hime_core.common import distributed
+from hime_core.common.errors import HimeError
+from hime_core.common.files import staged
+from hime_core.common.progress import Bar, portion
+from hime_core.editing.edit import Edit, HeadGains
+from hime_core.engine.vlm import VLM
+from hime_core.methods.grounded import objective
+from hime_core.methods.grounded.lessons import Lessons, Request, read_log_probs
+from hime_core.methods.grounded.objective import GUARDS, Objective
+from hime_core.methods.grounded.requirements import first_layer, gain_shape
+
+LESSONS_A_STEP = 2
+# A gain's logarithm is the sum of a term for its whole head and a term of its own, which learn at these rates.
+LEARNING_RATES = {"heads": 0.015, "channels": 0.007}
+BETAS, EPSILON = (0.8, 0.99), 1e-6
+GUARD_RATE, GUARD_RANGE = 0.06, (0.1, 5.0)  # the range is in multiples of a guard's first weight
+CONSTANTS = objective.CONSTANTS | {
+    "lessons_a_step": LESSONS_A_STEP,
+    "adam": [LEARNING_RATES, BETAS, EPSILON],
+    "guard_weights": [GUARD_RATE, GUARD_RANGE],
+}
+_STEPS_A_SAVE = 8
+
+
+def train(
+    vlm: VLM, lessons: Lessons, goal: Objective, edit_of: Callable[[HeadGains], Edit], seed: int, checkpoint: Path
+) -> HeadGains:
+    """Each lesson is read once, so the guards are always measured on captions that the gains have not seen."""
+    steps, learner = _in_steps(lessons.requests, seed), Learner(gain_shape(vlm), first_layer(vlm))
+    if saved := distributed.on_main(lambda: load_file(checkpoint) if checkpoint.exists() else {}):
+        learner.restore(saved)
+    with Bar(total=len(steps), initial=learner.steps, desc="Fitting the gains", smoothing=0) as bar:
+        for requests in steps[learner.steps :]:
+            broken = torch.zeros(len(GUARDS))
+            with portion(1 / len(steps)), torch.enable_grad():
+                for request, lesson in distributed.shard(list(zip(requests, lessons.read(requests), strict=True))):
+                    edit = edit_of(learner.gains())
+                    loss, own = goal.terms(lesson, read_log_probs(vlm, request.asked, lesson.judged.tokens, edit))
+                    with vlm.editing():
+                        (loss + learner.guard_weights @ own).backward()
+                    broken += own.detach()
+            learner.step(broken, pace=min(1, 2 * (1 - learner.steps / len(steps))))
+            if distributed.is_main() and (learner.steps % _STEPS_A_SAVE == 0 or learner.steps == len(steps)):
+                with staged(checkpoint) as draft:
+                    save_file(learner.state(), draft)
+            bar.update()
+    with torch.no_grad():
+        return learner.gains()
+
+
+def _in_steps(requests: list[Request], seed: int) -> list[list[Request]]:
+    """A step's lessons are about as long as each other, so that no process waits for another."""
+    rng = random.Random(seed)
+    ordered = sorted(rng.sample(requests, len(requests)), key=lambda request: request.tokens)
+    steps = [ordered[start : start + LESSONS_A_STEP] for start in range(0, len(ordered), LESSONS_A_STEP)]
+    return rng.sample(steps, len(steps))
+
+
+class Learner:
+    """The gains so far, with the optimiser's state and the guards' weights."""
+
+    def __init__(self, shape: tuple[int, int, int, int], first: int) -> None:
+        """`shape` is (layers, maps, heads, channels of a head). The layers before `first` stay as they are."""
+        layers, maps, heads, channels = shape
+        self._terms = {
+            "heads": torch.zeros(layers - first, maps, heads, 1, requires_grad=True),
+            "channels": torch.zeros(layers - first, maps, heads, channels, requires_grad=True),
+        }
+        self._adam = torch.optim.Adam([{"params": [term]} for term in self._terms.values()], betas=BETAS, eps=EPSILON)
+        for term in self._terms.values():
+            term.grad = torch.zeros_like(term)
+        self._adam.step()  # with no gradient it changes nothing, and makes the state that `restore` fills
+        self._first, self._first_weights = first, torch.tensor([guard.weight for guard in GUARDS])
+        self.guard_weights, self._squares = self._first_weights.clone(), torch.zeros(len(GUARDS))
+        self._steps = torch.zeros((), dtype=torch.long)
+        for state in self._adam.state.values():
+            state["step"].zero_()
+
+    @property
+    def steps(self) -> int:
+        return int(self._steps)
+
+    def gains(self) -> HeadGains:
+        """A head's effect is the size of its changes, each weighed by the usual size of its gradient."""
+        changes = self._terms["heads"] + self._terms["channels"]
+        effects = (self._adam.state[self._terms["channels"]]["exp_avg_sq"] * changes.detach().square()).sum((1, 3))
+        return HeadGains(*(torch.cat([t.new_zeros(self._first, *t.shape[1:]), t]) for t in (changes, effects.sqrt())))
+
+    def step(self, broken: torch.Tensor, pace: float) -> None:
+        """Sum the processes' gradients, and how far they found each guard broken. `pace` scales the learning rates."""
+        for total in (broken, *(term.grad for term in self._terms.values())):
+            assert total is not None
+            distributed.all_reduce(total)
+            if not total.isfinite().all():
+                raise HimeError("The model gave gradients that are not finite; load it in bf16 or fp32.")
+        for group, name in zip(self._adam.param_groups, self._terms, strict=True):
+            group["lr"] = pace * LEARNING_RATES[name]
+        self._adam.step()
+        self._adam.zero_grad(set_to_none=False)
+        self._steps += 1
+        self._squares += broken.square()
+        self.guard_weights *= (GUARD_RATE * broken / (self._squares / self._steps).sqrt().clamp(min=1e-6)).exp()
+        self.guard_weights.clamp_(*(limit * self._first_weights for limit in GUARD_RANGE))
+
+    def state(self) -> dict[str, torch.Tensor]:
+        state = {"steps": self._steps, "guard_weights": self.guard_weights, "squares": self._squares}
+        for name, term in self._terms.items():
+            state |= {name: term.detach()} | {f"{name}:{part}": t for part, t in self._adam.state[term].items()}
+        return state
+
+    def restore(self, saved: dict[str, torch.Tensor]) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(saved[name])
