@@ -20,7 +20,7 @@ RIVALS = 8  # the tokens of a place whose entropy is counted
 CONSTANTS = near_misses.CONSTANTS | {
     "near_miss": NEAR_MISS,
     "ramps": [*FALSE_RAMP, *TRUE_RAMP],
-    "style": [NEARLY_GREEDY, PHRASES, RIVALS],
+    "style": [NEARLY_GREEDY, list(PHRASES), RIVALS],
 }
 
 

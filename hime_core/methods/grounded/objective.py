@@ -39,7 +39,7 @@ OPENING_TOKENS, OPENING_WEIGHT = 2, 75
 ENDING_CHANCE, ENDING_WEIGHT = 0.01, 25
 USUAL_FALSE_SHARE, USUAL_PHOTOS = 0.25, 2  # what is assumed of a noun before it is seen
 CONSTANTS = soft_counts.CONSTANTS | {
-    "guards": GUARDS,
+    "guards": [list(guard) for guard in GUARDS],
     "kl_weight": KL_WEIGHT,
     "opening": [OPENING_TOKENS, OPENING_WEIGHT],
     "ending": [ENDING_CHANCE, ENDING_WEIGHT],

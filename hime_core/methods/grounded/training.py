@@ -25,8 +25,8 @@ BETAS, EPSILON = (0.8, 0.99), 1e-6
 GUARD_RATE, GUARD_RANGE = 0.06, (0.1, 5.0)  # the range is in multiples of a guard's first weight
 CONSTANTS = objective.CONSTANTS | {
     "lessons_a_step": LESSONS_A_STEP,
-    "adam": [LEARNING_RATES, BETAS, EPSILON],
-    "guard_weights": [GUARD_RATE, GUARD_RANGE],
+    "adam": [LEARNING_RATES, *BETAS, EPSILON],
+    "guard_weights": [GUARD_RATE, *GUARD_RANGE],
 }
 _STEPS_A_SAVE = 8
 
