@@ -81,13 +81,12 @@ class Learner:
         self._adam.step()  # with no gradient it changes nothing, and makes the state that `restore` fills
         self._first, self._first_weights = first, torch.tensor([guard.weight for guard in GUARDS])
         self.guard_weights, self._squares = self._first_weights.clone(), torch.zeros(len(GUARDS))
-        self._steps = torch.zeros((), dtype=torch.long)
         for state in self._adam.state.values():
             state["step"].zero_()
 
     @property
     def steps(self) -> int:
-        return int(self._steps)
+        return int(self._adam.state[self._terms["heads"]]["step"])
 
     def gains(self) -> HeadGains:
         """A head's effect is the size of its changes, each weighed by the usual size of its gradient."""
@@ -106,13 +105,12 @@ class Learner:
             group["lr"] = pace * LEARNING_RATES[name]
         self._adam.step()
         self._adam.zero_grad(set_to_none=False)
-        self._steps += 1
         self._squares += broken.square()
-        self.guard_weights *= (GUARD_RATE * broken / (self._squares / self._steps).sqrt().clamp(min=1e-6)).exp()
+        self.guard_weights *= (GUARD_RATE * broken / (self._squares / self.steps).sqrt().clamp(min=1e-6)).exp()
         self.guard_weights.clamp_(*(limit * self._first_weights for limit in GUARD_RANGE))
 
     def state(self) -> dict[str, torch.Tensor]:
-        state = {"steps": self._steps, "guard_weights": self.guard_weights, "squares": self._squares}
+        state = {"guard_weights": self.guard_weights, "squares": self._squares}
         for name, term in self._terms.items():
             state |= {name: term.detach()} | {f"{name}:{part}": t for part, t in self._adam.state[term].items()}
         return state
