@@ -3,7 +3,7 @@
 import copy
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Self
@@ -92,6 +92,17 @@ class Benchmark(ABC):
             metrics=dict(self.metrics),
             arms=scored,
         )
+
+    def score_against(self, arms: Mapping[str, Answers], baseline: Callable[[str], str]) -> Results:
+        """As `score`, but each arm is compared with the one that `baseline` names for it."""
+        groups: dict[str, dict[str, Answers]] = {}  # by the arm that they are compared with, which comes first
+        for name, answers in arms.items():
+            groups.setdefault(first := baseline(name), {first: arms[first]})[name] = answers
+        results, *others = map(self.score, groups.values())
+        for own in others:
+            results.arms += [arm.model_copy(update={"baseline": own.arms[0].name}) for arm in own.arms[1:]]
+        results.arms.sort(key=lambda arm: list(arms).index(arm.name))
+        return results
 
     @property
     def asks_for_text(self) -> bool:

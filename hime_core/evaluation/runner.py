@@ -153,13 +153,7 @@ def _answers_as_before(vlm: VLM, benchmark: Benchmark, manifest: Manifest, out: 
 
 
 def _scored(benchmark: Benchmark, answers: dict[str, dict[str, str]], manifest: Manifest, out: Path) -> Results:
-    groups: dict[str, dict[str, dict[str, str]]] = {}  # by the arm that they are compared with, which comes first
-    for name in answers:
-        baseline = manifest.baseline(name)
-        groups.setdefault(baseline, {baseline: answers[baseline]})[name] = answers[name]
-    results, *others = map(benchmark.score, groups.values())
-    results.arms += [arm.model_copy(update={"baseline": own.arms[0].name}) for own in others for arm in own.arms[1:]]
-    results.arms.sort(key=lambda arm: list(answers).index(arm.name))
+    results = benchmark.score_against(answers, manifest.baseline)
     results.model = manifest.model.name
     results.details |= {
         "precision": manifest.precision,

@@ -17,11 +17,13 @@ from markdown_it import MarkdownIt
 import hime_core as hime
 from hime_core.engine.arms import Traits
 from hime_core.engine.values import Generation
+from hime_core.evaluation.answers.chair import score_chair
 from hime_core.evaluation.pope import Pope
 from hime_core.evaluation.results import Results
 from hime_core.evaluation.runner import read_answers
 from hime_core.evaluation.table import Table, draw_samples
 from hime_core.methods import DECODERS
+from hime_core.objects.vocabulary import coco_vocabulary
 from hime_ui.table_files import latex, write_table_files
 
 
@@ -109,13 +111,18 @@ def test_tuning_takes_a_better_setting_on_other_photos_and_leaves_a_given_one(
         run(["liar"], tuning_photos=photos[2:])
 
 
-def test_an_arm_with_its_own_beams_is_compared_with_the_original_under_them(vlm, profile, photos, tmp_path):
+def test_an_arm_with_its_own_beams_is_compared_with_the_original_under_them(
+    vlm, profile, photos, held_out_file, tmp_path
+):
     chair, run = hime.Chair(photos, any_noun=False), partial(hime.evaluate, vlm, profile, max_new_tokens=8)
     mixed = run(chair, tmp_path / "mixed", [profile.arm("nullu beams=2"), profile.arm("nullu")])
     alike = run(chair, tmp_path / "alike", [profile.arm("nullu")], num_beams=2)
     assert [arm.baseline for arm in mixed.arms] == [None, None, "original beams=2", None]
     assert (mixed.arms[2].scores, mixed.arms[2].differences) == (alike.arms[1].scores, alike.arms[1].differences)
     assert Results.load(tmp_path / "mixed").baseline(mixed.arms[2]).scores == alike.arms[0].scores
+    for saved in (tmp_path / "mixed", tmp_path / "mixed" / "answers.jsonl"):
+        again = score_chair([saved], held_out_file, coco_vocabulary(), {}).arms
+        assert [(a.baseline, a.differences) for a in again] == [(a.baseline, a.differences) for a in mixed.arms]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from hime_core.common.errors import HimeError
 from hime_core.common.text import encodable
+from hime_core.engine.arms import ORIGINAL
 from hime_core.evaluation.benchmark import Benchmark
 from hime_core.evaluation.layouts import Choices, Row
+from hime_core.evaluation.manifest import MANIFEST, Manifest
 from hime_core.evaluation.results import ANSWERS, Results
 
 
@@ -38,10 +40,21 @@ def answered_by_all(arms: Mapping[str, Mapping[str, Row]], noun: str) -> tuple[l
     ]
 
 
-def scored(benchmark: Benchmark, arms: Mapping[str, Mapping[str, Row]], warnings: Sequence[str]) -> Results:
+def scored(
+    benchmark: Benchmark, arms: Mapping[str, Mapping[str, Row]], warnings: Sequence[str], paths: Sequence[Path]
+) -> Results:
     """`warnings` are about the files, and stand with the first arm."""
     answers = {name: {q.id: rows[q.id].reply for q in benchmark.questions} for name, rows in arms.items()}
-    results = benchmark.score(answers)
+    results = benchmark.score_against(answers, _baselines(paths, list(arms)))
     results.arms[0].warnings[:0] = dict.fromkeys(map(encodable, warnings))
     results.data = encodable(results.data)
     return results
+
+
+def _baselines(paths: Sequence[Path], arms: Sequence[str]) -> Callable[[str], str]:
+    """The first arm, except in one run's answers: there an arm with its own beams has the original under them."""
+    folder = paths[0].parent if paths[0].name == ANSWERS else paths[0]
+    if arms[0] != ORIGINAL.name or not (folder / MANIFEST).is_file():
+        return lambda _: arms[0]
+    manifest = Manifest.load(folder)
+    return lambda arm: name if (name := manifest.baseline(arm)) in arms else arms[0]

@@ -69,7 +69,7 @@ def score_chair(files: Sequence[Path], truth: Path | None, vocabulary: Vocabular
     chair = Chair(
         [photos.samples[key] for key in shared], (truth or files[0]).name, vocabulary=vocabulary, any_noun=False
     )
-    return scored(chair, keyed, warnings)
+    return scored(chair, keyed, warnings, files)
 
 
 def _number(value: str) -> str:

@@ -39,7 +39,7 @@ def score_mme(paths: Sequence[Path], truth: Path | None, choices: Choices) -> Re
         if (row := questions[photo][int(place)]).label is None:
             raise HimeError(f"{row.where}: the line has no right answer; name MME's folder with --truth.")
         asked.append(Question(key, Path(photo), photo, row.question, row.label))
-    return scored(Mme(asked, (truth or paths[0]).name), keyed, warnings)
+    return scored(Mme(asked, (truth or paths[0]).name), keyed, warnings, paths)
 
 
 def _read_truth(folder: Path) -> list[Row]:

@@ -38,7 +38,7 @@ def score_pope(files: Sequence[Path], truth: Sequence[Path], choices: Choices) -
     shared, partial = answered_by_all(matched, "question")
     asked = next(iter(matched.values()))
     pope = Pope([as_question(key, asked[key]) for key in shared], (truth or files)[0].name)
-    return scored(pope, matched, warnings + partial)
+    return scored(pope, matched, warnings + partial, files)
 
 
 def _built_questions(rows: list[Row], dataset: Path) -> list[Row]:
