@@ -1,6 +1,7 @@
 """Smooth counts of what a model would write along a caption, which have gradients and need no labels."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
@@ -69,6 +70,15 @@ class SoftCounts:
                 weights[place, list(followers[before])] += 1
                 followers[before].add(token)
         return (_nearly_greedy(log_probs) * weights.to(log_probs)).sum()
+
+    def renamed(self, judged: Judged, log_probs: torch.Tensor) -> torch.Tensor:
+        """Places where a new noun may come, by the chance of one that the caption already has."""
+        named = [n for n in judged.namings if judged.tokens[n.place : n.place + len(n.tokens)] == n.tokens]
+        places = sorted({naming.place for naming in judged.namings})
+        earlier = torch.zeros(len(places), log_probs.shape[1])
+        for naming in named:
+            earlier[bisect_left(places, naming.place + len(naming.tokens)) :, naming.tokens[0]] = 1
+        return _flattened((log_probs[places].exp() * earlier.to(log_probs)).sum(1)).sum()
 
     def entropy(self, judged: Judged, log_probs: torch.Tensor) -> torch.Tensor:
         """Where a noun may come. A sharper distribution there would move every count, and change no greedy caption."""

@@ -118,9 +118,11 @@ def slices[T](items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[index * len(items) // count : (index + 1) * len(items) // count] for index in range(count)]
 
 
-def batches[T](items: Sequence[T], size: int, description: str, share: float = 1) -> Iterator[Sequence[T]]:
+def batches[T](
+    items: Sequence[T], size: int, description: str, share: float = 1, **bar_options: Any
+) -> Iterator[Sequence[T]]:
     """The slices of `items`, under a progress bar. Together they are `share` of the current portion."""
-    with Bar(total=len(items), desc=description) as bar:
+    with Bar(total=len(items), desc=description, **bar_options) as bar:
         for batch in slices(items, size):
             with portion(share * len(batch) / len(items)):
                 yield batch

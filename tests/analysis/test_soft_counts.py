@@ -60,6 +60,11 @@ def test_near_misses_count_only_where_a_new_noun_is_likely(vlm):
     assert counted(vlm, "a big dog", {"a": {"cat": 0.05}})("false_listed") == 0
 
 
+def test_a_noun_counts_as_named_again_only_after_its_mention_and_where_a_new_noun_may_come(vlm):
+    chances = {"a": {"dog": 0.5, "cat": 0.3}, "a dog": {"dog": 0.9}, "a dog and a": {"cat": 0.4, "dog": 0.2}}
+    assert counted(vlm, "a dog and a cat", chances)("renamed") == soft(0.2)
+
+
 def test_a_true_object_counts_by_its_worth(vlm):
     assert counted(vlm, "a dog", {"a": {"dog": 0.5}}, worth={"dog": 3})("true_listed") / 3 == soft(0.5)
 

@@ -14,12 +14,14 @@ from hime_core.analysis.near_misses import Judged
 from hime_core.analysis.soft_counts import SoftCounts
 from hime_core.editing.edit import HeadGains
 from hime_core.engine.values import PhotoPrompt
-from hime_core.methods.grounded import lessons, training
+from hime_core.methods.grounded import lessons, prompts, training
 from hime_core.methods.grounded.lessons import Lesson, Lessons, read_log_probs
-from hime_core.methods.grounded.objective import GUARDS, worth
+from hime_core.methods.grounded.objective import GUARDS, Objective, worth
 from hime_core.methods.grounded.requirements import gain_shape
 from hime_core.methods.grounded.training import Learner
+from hime_core.objects.english import sentences
 from hime_core.objects.vocabulary import coco_vocabulary
+from hime_core.workflows.trials import OTHER_PROMPTS
 
 
 def with_changes(profile, changes):
@@ -85,6 +87,28 @@ def test_the_fit_lowers_the_false_nouns_of_its_lessons(vlm, samples, tmp_path):
     assert totals[1] < totals[0]
 
 
+def test_the_original_has_a_mean_loss_of_one_a_photo_and_breaks_each_guard_by_its_margin(vlm, samples, tmp_path):
+    words, vocabulary = coco_vocabulary(), vlm.model.get_output_embeddings().out_features
+    taught = Lessons(Calibration(vlm, samples, hime.common.defaults.PROMPT, words, 0), tmp_path)
+    taught.prepare("")
+    goal = Objective(vlm, words.categories, taught)
+    terms = [
+        goal.terms(r, lesson, lesson.original(vocabulary)) for r, lesson in zip(taught.requests, taught, strict=True)
+    ]
+    loss, broken = (torch.stack(part).sum(0) / len(samples) for part in zip(*terms, strict=True))
+    assert loss == pytest.approx(1, abs=1e-3)
+    margins = {guard.name: guard.sign * (1 - guard.bound) for guard in GUARDS}
+    found = {guard.name: value for guard, value in zip(GUARDS, broken.tolist(), strict=True) if abs(value) > 1e-4}
+    assert "true_listed" in found
+    assert found == pytest.approx({name: margins[name] for name in found}, abs=1e-3)
+
+
+def test_the_short_prompts_are_varied_and_hold_no_sentence_of_those_that_tuning_asks():
+    asked = list(map(prompts.short_prompt, range(192)))
+    assert len(set(asked)) > 140
+    assert not {part for prompt in asked for part in sentences(prompt)} & set(sentences(" ".join(OTHER_PROMPTS)))
+
+
 def test_a_model_that_denies_nothing_is_told_so(vlm, samples, monkeypatch):
     monkeypatch.setattr(hime.Checker, "ask", lambda self, image, claims, known: [0.99] * len(claims))
     with pytest.raises(hime.HimeError, match="nothing to learn from"):
@@ -113,11 +137,11 @@ def test_a_profile_with_gains_for_whole_heads_gives_them_to_every_layer(profile_
     assert torch.equal(torch.stack([torch.stack(pair) for pair in stacked]), changes.exp())
 
 
-@pytest.mark.parametrize(("module", "stop", "again"), [(lessons, 8, 6), (training, 10, 4)])
+@pytest.mark.parametrize(("module", "stop", "again"), [(lessons, 10, 8), (training, 14, 8)])
 def test_a_fit_that_is_stopped_midway_goes_on_from_there_to_the_same_gains(
     vlm, profile, samples, tmp_path, monkeypatch, module, stop, again
 ):
-    """The 8 photos give 12 lessons. They are saved 6 at a time, and the gains here after every 4."""
+    """The 8 photos give 16 lessons. They are saved 8 at a time, as the gains are here."""
     calls = []
 
     def reading(*given):
@@ -130,8 +154,12 @@ def test_a_fit_that_is_stopped_midway_goes_on_from_there_to_the_same_gains(
     monkeypatch.setattr(training, "_STEPS_A_SAVE", 2)
     with pytest.raises(KeyboardInterrupt):
         hime.fit(vlm, samples, work=tmp_path)
-    monkeypatch.setattr(vlm, "answer", None)
+    asked, answer = [], vlm.answer
+    monkeypatch.setattr(
+        vlm, "answer", lambda queries, edits, *more: asked.extend(edits) or answer(queries, edits, *more)
+    )
     monkeypatch.delattr(Calibration, "measure_pairs")
     resumed = hime.fit(vlm, samples, work=tmp_path)
     assert len(calls) - stop == again
+    assert None not in asked  # the original's replies were kept
     torch.testing.assert_close(resumed.subspaces["grounded"], profile.subspaces["grounded"])

@@ -20,35 +20,23 @@ from hime_core.editing.edit import Edit
 from hime_core.engine.forcing import log_probabilities, read_reply
 from hime_core.engine.values import Generation, PhotoPrompt
 from hime_core.engine.vlm import VLM
+from hime_core.methods.grounded import prompts
 
 MOST_PHOTOS, PHOTOS_A_ROUND = 1024, 96
 LONG_TOKENS, SHORT_TOKENS = 224, 64
-# Each photo gets a long reply, and every second one also a short reply. They take these prompts in turn, and None is
-# the profile's own. The short ones are many, so that the edit keeps the manner of reply that each prompt calls for.
-LONG_PROMPTS = [None, None, "Write a detailed description of the scene."]
-SHORT_PROMPTS = [
-    "What is in this picture?",
-    "Can you sum up this image in a sentence or two?",
-    "Describe the photo briefly.",
-    "Which objects are visible? Reply in a few sentences.",
-    "Is there a chair in the image?",
-    "Give a brief overview of what this picture shows.",
-    "What do you see here?",
-    "Give a short description of the scene and the things in it.",
-    "Could you describe this picture for me?",
-    "Is there a car in the image?",
-    "In a few sentences, say what the image contains.",
-]
 KEPT_TOKENS = 32  # of each place, with their probabilities
-CONSTANTS = near_misses.CONSTANTS | {
-    "photos": [MOST_PHOTOS, PHOTOS_A_ROUND],
-    "tokens": [LONG_TOKENS, SHORT_TOKENS],
-    "prompts": [LONG_PROMPTS, SHORT_PROMPTS],
-    "kept_tokens": KEPT_TOKENS,
-}
+CONSTANTS = (
+    near_misses.CONSTANTS
+    | prompts.CONSTANTS
+    | {
+        "photos": [MOST_PHOTOS, PHOTOS_A_ROUND],
+        "tokens": [LONG_TOKENS, SHORT_TOKENS],
+        "kept_tokens": KEPT_TOKENS,
+    }
+)
 
 _PHOTOS_A_SAVE = 4
-_CAPTIONING_SHARE = {LONG_TOKENS: 0.5, SHORT_TOKENS: 0.05}  # of the time
+_CAPTIONING_SHARE = {LONG_TOKENS: 0.4, SHORT_TOKENS: 0.1}  # of the time
 _JUDGED = TypeAdapter(Judged)
 _NEVER = -30.0  # the log-probability of a token that was not kept
 
@@ -83,13 +71,15 @@ class Lessons:
     def __init__(self, calibration: Calibration, folder: Path) -> None:
         self._calibration, self._folder = calibration, folder
         self._samples = list({sample.image: sample for sample in calibration.samples}.values())[:MOST_PHOTOS]
-        self.requests: list[Request] = []
-        for photo, sample in enumerate(self._samples):
-            prompts = {LONG_TOKENS: LONG_PROMPTS[photo % len(LONG_PROMPTS)] or calibration.prompt}
-            if photo % 4 in (0, 3):  # odd and even photos alike, in case two datasets take turns
-                prompts[SHORT_TOKENS] = SHORT_PROMPTS[photo // 2 % len(SHORT_PROMPTS)]
-            for tokens, prompt in prompts.items():
-                self.requests.append(Request(photo, PhotoPrompt(sample.image, prompt, not sample.private), tokens))
+        self.by_photo = [self._requests(photo) for photo in range(len(self._samples))]
+        self.requests = [request for own in self.by_photo for request in own]
+
+    def _requests(self, photo: int) -> list[Request]:
+        sample, own = self._samples[photo], self._calibration.prompt
+        asked = {LONG_TOKENS: prompts.long_prompt(photo, own), SHORT_TOKENS: prompts.short_prompt(photo)}
+        return [
+            Request(photo, PhotoPrompt(sample.image, text, not sample.private), most) for most, text in asked.items()
+        ]
 
     def read(self, requests: Sequence[Request]) -> list[Lesson]:
         return distributed.on_main(lambda: [_load(self._path(request)) for request in requests])
@@ -98,9 +88,9 @@ class Lessons:
         return (self.read([request])[0] for request in self.requests)
 
     def prepare(self, description: str) -> None:
-        """Make those that the folder lacks."""
-        for photos in batches(range(len(self._samples)), PHOTOS_A_ROUND, description):
-            requests = [request for request in self.requests if request.photo in photos]
+        """Make those that the folder lacks. `description` shows at once, since a round takes minutes."""
+        for photos in batches(range(len(self._samples)), PHOTOS_A_ROUND, description, delay=0):
+            requests = [request for photo in photos for request in self.by_photo[photo]]
             if missing := self._missing(requests):
                 self._make(missing, self._replies(requests))
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from itertools import batched, chain
 from pathlib import Path
 
 import torch
@@ -14,17 +15,17 @@ from hime_core.common.progress import Bar, portion
 from hime_core.editing.edit import Edit, HeadGains
 from hime_core.engine.vlm import VLM
 from hime_core.methods.grounded import objective
-from hime_core.methods.grounded.lessons import Lessons, Request, read_log_probs
+from hime_core.methods.grounded.lessons import Lessons, read_log_probs
 from hime_core.methods.grounded.objective import GUARDS, Objective
 from hime_core.methods.grounded.requirements import first_layer, gain_shape
 
-LESSONS_A_STEP = 2
+PHOTOS_A_STEP = 2
 # A gain's logarithm is the sum of a term for its whole head and a term of its own, which learn at these rates.
-LEARNING_RATES = {"heads": 0.015, "channels": 0.007}
+LEARNING_RATES = {"heads": 0.016, "channels": 0.008}
 BETAS, EPSILON = (0.8, 0.99), 1e-6
 GUARD_RATE, GUARD_RANGE = 0.06, (0.1, 5.0)  # the range is in multiples of a guard's first weight
 CONSTANTS = objective.CONSTANTS | {
-    "lessons_a_step": LESSONS_A_STEP,
+    "photos_a_step": PHOTOS_A_STEP,
     "adam": [LEARNING_RATES, *BETAS, EPSILON],
     "guard_weights": [GUARD_RATE, *GUARD_RANGE],
 }
@@ -33,18 +34,20 @@ _STEPS_A_SAVE = 8
 
 def train(
     vlm: VLM, lessons: Lessons, goal: Objective, edit_of: Callable[[HeadGains], Edit], seed: int, checkpoint: Path
-) -> HeadGains:
+) -> "Learner":
     """Each lesson is read once, so the guards are always measured on captions that the gains have not seen."""
-    steps, learner = _in_steps(lessons.requests, seed), Learner(gain_shape(vlm), first_layer(vlm))
+    photos = random.Random(seed).sample(lessons.by_photo, len(lessons.by_photo))
+    steps, learner = list(batched(photos, PHOTOS_A_STEP)), Learner(gain_shape(vlm), first_layer(vlm))
     if saved := distributed.on_main(lambda: load_file(checkpoint) if checkpoint.exists() else {}):
         learner.restore(saved)
     with Bar(total=len(steps), initial=learner.steps, desc="Fitting the gains", smoothing=0) as bar:
-        for requests in steps[learner.steps :]:
+        for step in steps[learner.steps :]:
+            taught = [list(zip(requests, lessons.read(requests), strict=True)) for requests in step]
             broken = torch.zeros(len(GUARDS))
             with portion(1 / len(steps)), torch.enable_grad():
-                for request, lesson in distributed.shard(list(zip(requests, lessons.read(requests), strict=True))):
-                    edit = edit_of(learner.gains())
-                    loss, own = goal.terms(lesson, read_log_probs(vlm, request.asked, lesson.judged.tokens, edit))
+                for request, lesson in chain.from_iterable(distributed.shard(taught)):
+                    log_probs = read_log_probs(vlm, request.asked, lesson.judged.tokens, edit_of(learner.gains()))
+                    loss, own = goal.terms(request, lesson, log_probs)
                     with vlm.editing():
                         (loss + learner.guard_weights @ own).backward()
                     broken += own.detach()
@@ -53,16 +56,7 @@ def train(
                 with staged(checkpoint) as draft:
                     save_file(learner.state(), draft)
             bar.update()
-    with torch.no_grad():
-        return learner.gains()
-
-
-def _in_steps(requests: list[Request], seed: int) -> list[list[Request]]:
-    """A step's lessons are about as long as each other, so that no process waits for another."""
-    rng = random.Random(seed)
-    ordered = sorted(rng.sample(requests, len(requests)), key=lambda request: request.tokens)
-    steps = [ordered[start : start + LESSONS_A_STEP] for start in range(0, len(ordered), LESSONS_A_STEP)]
-    return rng.sample(steps, len(steps))
+    return learner
 
 
 class Learner:
@@ -90,9 +84,15 @@ class Learner:
 
     def gains(self) -> HeadGains:
         """A head's effect is the size of its changes, each weighed by the usual size of its gradient."""
-        changes = self._terms["heads"] + self._terms["channels"]
-        effects = (self._adam.state[self._terms["channels"]]["exp_avg_sq"] * changes.detach().square()).sum((1, 3))
-        return HeadGains(*(torch.cat([t.new_zeros(self._first, *t.shape[1:]), t]) for t in (changes, effects.sqrt())))
+        changes = self._in_all_layers(self._terms["heads"] + self._terms["channels"])
+        return HeadGains(changes, (self.curvature() * changes.detach().square()).sum((1, 3)).sqrt())
+
+    def curvature(self) -> torch.Tensor:
+        """The mean square of each gain's gradient."""
+        return self._in_all_layers(self._adam.state[self._terms["channels"]]["exp_avg_sq"])
+
+    def _in_all_layers(self, own: torch.Tensor) -> torch.Tensor:
+        return torch.cat([own.new_zeros(self._first, *own.shape[1:]), own])
 
     def step(self, broken: torch.Tensor, pace: float) -> None:
         """Sum the processes' gradients, and how far they found each guard broken. `pace` scales the learning rates."""
