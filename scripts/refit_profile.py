@@ -53,7 +53,6 @@ def main(
     model: str = defaults.MODEL,
     photos: int = 288,
     tuning_photos: int = 128,
-    finalists: int = 3,
 ) -> None:
     """The photos to fit on come from CALIBRATE and MORE in turn. With no tuning photos, the profile goes into WORK."""
     with distributed.process_group():
@@ -65,7 +64,7 @@ def main(
         calibration = Calibration(vlm, samples, known.prompt, coco_vocabulary(), known.seed, work)
         profile = with_method(profile, Grounded(), calibration)
         if tuning_photos:
-            profile = hime.tune(vlm, profile, hime.read_dataset(tune, limit=tuning_photos), work, finalists=finalists)
+            profile = hime.tune(vlm, profile, hime.read_dataset(tune, limit=tuning_photos), work)
         path = next(path for path, fitted in shipped_profiles().items() if fitted.name == known.model.name)
         distributed.on_main(partial(small(profile).save, path if tuning_photos else work / path.name))
 

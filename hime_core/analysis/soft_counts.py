@@ -74,7 +74,7 @@ class SoftCounts:
     def renamed(self, judged: Judged, log_probs: torch.Tensor) -> torch.Tensor:
         """Places where a new noun may come, by the chance of one that the caption already has."""
         named = [n for n in judged.namings if judged.tokens[n.place : n.place + len(n.tokens)] == n.tokens]
-        places = sorted({naming.place for naming in judged.namings})
+        places = _noun_places(judged)
         earlier = torch.zeros(len(places), log_probs.shape[1])
         for naming in named:
             earlier[bisect_left(places, naming.place + len(naming.tokens)) :, naming.tokens[0]] = 1
@@ -82,7 +82,7 @@ class SoftCounts:
 
     def entropy(self, judged: Judged, log_probs: torch.Tensor) -> torch.Tensor:
         """Where a noun may come. A sharper distribution there would move every count, and change no greedy caption."""
-        places = log_probs[sorted({naming.place for naming in judged.namings})]
+        places = log_probs[_noun_places(judged)]
         rivals = places.topk(min(RIVALS, places.shape[1])).values.log_softmax(1)
         return -(rivals.exp() * rivals.clamp(min=-100)).sum()
 
@@ -94,6 +94,10 @@ class SoftCounts:
 def falseness(judged: Judged) -> dict[str, float]:
     """How far each object weighs as false, from 0 to 1."""
     return {name: _ramp(confidence, *FALSE_RAMP) for name, confidence in judged.confidences.items()}
+
+
+def _noun_places(judged: Judged) -> list[int]:
+    return sorted({naming.place for naming in judged.namings})
 
 
 def _ramp(confidence: float, none: float, whole: float) -> float:

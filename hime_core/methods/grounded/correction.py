@@ -14,10 +14,11 @@ from hime_core.analysis.near_misses import Judged
 from hime_core.analysis.soft_counts import PHRASES, SoftCounts
 from hime_core.common import distributed
 from hime_core.common.progress import Bar, portion
-from hime_core.editing.edit import Edit, HeadGains
+from hime_core.editing.edit import HeadGains
 from hime_core.engine.values import Generation, PhotoPrompt
 from hime_core.engine.vlm import VLM
 from hime_core.methods.grounded.lessons import SHORT_TOKENS, Lessons, read_log_probs
+from hime_core.methods.grounded.training import EditOf
 from hime_core.objects import english
 from hime_core.objects.fluency import repeated_fourgrams, vague_terms
 
@@ -43,8 +44,6 @@ CONSTANTS = {
     "correction": [LEAST_TOLERANCE, MOST_REPLIES, GRADIENT_REPLIES, MOST_STEPS, TOKENS_AN_ENDING, USUAL_REPLIES],
     "correction_step": [DAMPING, LARGEST_CHANGE, *RESPONSE_RANGE],
 }
-
-type EditOf = Callable[[HeadGains], Edit]
 
 
 def correct(

@@ -31,10 +31,10 @@ CONSTANTS = objective.CONSTANTS | {
 }
 _STEPS_A_SAVE = 8
 
+type EditOf = Callable[[HeadGains], Edit]
 
-def train(
-    vlm: VLM, lessons: Lessons, goal: Objective, edit_of: Callable[[HeadGains], Edit], seed: int, checkpoint: Path
-) -> "Learner":
+
+def train(vlm: VLM, lessons: Lessons, goal: Objective, edit_of: EditOf, seed: int, checkpoint: Path) -> "Learner":
     """Each lesson is read once, so the guards are always measured on captions that the gains have not seen."""
     photos = random.Random(seed).sample(lessons.by_photo, len(lessons.by_photo))
     steps, learner = list(batched(photos, PHOTOS_A_STEP)), Learner(gain_shape(vlm), first_layer(vlm))
