@@ -33,7 +33,7 @@ class Aim(NamedTuple):
 
 AIMS = {"tokens": Aim(1.0, 0.03, False), "vague": Aim(0.7, 0.1, True), "repeated": Aim(0.8, 0.1, True)}
 LEAST_TOLERANCE = 2  # of any total
-MOST_REPLIES, GRADIENT_REPLIES, MOST_STEPS = 384, 64, 2
+MOST_REPLIES, GRADIENT_REPLIES, MOST_STEPS = 384, 64, 3
 TOKENS_AN_ENDING = 20  # about what a reply loses by ending early
 USUAL_REPLIES = 3  # an opening is assumed to have begun so many replies of the mean length
 DAMPING = 0.3  # of the median curvature
@@ -88,11 +88,12 @@ def closest_to_zero(
     """
     tried, response = [(torch.zeros_like(first), first)], torch.ones_like(first)
     for _ in range(MOST_STEPS):
-        point = tried[-1][0] + tried[-1][1] / response
-        tried.append((point, left := gaps(point)))
+        start, gap = tried[-1]
+        step = gap / response
+        tried.append((start + step, left := gaps(start + step)))
         if (left.abs() <= enough).all():
             break
-        response = torch.where(point != 0, (first - left) / point, 1).clamp(*RESPONSE_RANGE)
+        response = torch.where(step != 0, (gap - left) / step, response).clamp(*RESPONSE_RANGE)
     return min(tried, key=lambda pair: float((pair[1].abs() / enough).max()))[0]
 
 
