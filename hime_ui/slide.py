@@ -16,17 +16,17 @@ _LEGEND = "Green: in the photo. Red, with [x]: invented. Yellow, with [?]: unsur
 _GREY = "#4b5563"
 
 
-def draw_slide(photo: Image.Image, model: str, columns: Sequence[tuple[str, str, Caption, bool]]) -> Image.Image:
-    """Each column is a title, a setting, a caption, and whether it was cut. Long captions make the picture taller."""
+def draw_slide(photo: Image.Image, model: str, columns: Sequence[tuple[str, str, Caption]]) -> Image.Image:
+    """Each column is a title, a setting and a caption. Long captions make the picture taller."""
     width = (_WIDTH - _PHOTO - 2 * _MARGIN) // len(columns) - _MARGIN
     small, usual, large = (ImageFont.load_default(size) for size in (16, _SIZE, 32))
     laid = [
         [
             (_lay_out([(title, None)], large, width), large),
             (_lay_out([(setting, None)], small, width), small),
-            (_lay_out(_marked(caption, cut), usual, width), usual),
+            (_lay_out(_marked(caption), usual, width), usual),
         ]
-        for title, setting, caption, cut in columns
+        for title, setting, caption in columns
     ]
     tops = [list(accumulate((_LINE * (words[-1][1] + 1.3) for words, _ in own), initial=110)) for own in laid]
     slide = Image.new("RGB", (_WIDTH, max(_HEIGHT, round(max(top[-1] for top in tops)) + 2 * _MARGIN)), "white")
@@ -45,9 +45,9 @@ def draw_slide(photo: Image.Image, model: str, columns: Sequence[tuple[str, str,
     return slide
 
 
-def _marked(caption: Caption, is_cut: bool) -> list[tuple[str, str | None]]:
+def _marked(caption: Caption) -> list[tuple[str, str | None]]:
     pieces = [(text + _SIGNS[m.verdict], str(m.verdict)) if m else (text, None) for text, m in caption.pieces()]
-    return [*pieces, (" ... (cut by the token limit)" * is_cut, None)]
+    return [*pieces, (" ... (cut by the token limit)" * caption.is_cut, None)]
 
 
 def _lay_out(

@@ -63,7 +63,6 @@ class Column(NamedTuple):
     title: str
     setting: str
     caption: Caption
-    is_cut: bool  # by the token limit
     summary: dict[str, list[str]] | None  # None until all captions are written and judged
 
 
@@ -74,18 +73,14 @@ def columns(session: Session) -> list[Column]:
     written = task.photo.written(task.model, task.arms, task.decoding)
     growing = outcome.so_far or [""] * len(written)
     texts = [done.text if done else text for done, text in zip(written, growing, strict=True)]
-    captions = task.photo.marked(task.model, texts, session.choices.present, session.choices.absent).captions
+    marked = task.photo.marked(task.model, texts, session.choices.present, session.choices.absent)
+    captions = marked.with_cuts([bool(done and done.stop == "limit") for done in written]).captions
     heads: list[tuple[str | None, str, str]] = [(None, "Original model", "no edit")]
     heads += [(slot, slot_title(session, slot), label(session.editing(slot).setting)) for slot in session.shown_slots]
     heads += [(DECODED, task.decoded.title, task.decoded.arm.name)] if task.decoded else []
     return [
-        Column(
-            *head,
-            caption,
-            bool(done and done.stop == "limit"),
-            Comparison((captions[0], caption)).summary() if outcome.result else None,
-        )
-        for head, caption, done in zip(heads, captions, written, strict=True)
+        Column(*head, caption, Comparison((captions[0], caption)).summary() if outcome.result else None)
+        for head, caption in zip(heads, captions, strict=True)
     ]
 
 

@@ -72,7 +72,7 @@ class Drawing(Task):
 
     def run(self, session: Session) -> Path:
         path = session.folder("slide", empty=True) / f"{Path(self.photo.path).stem}-captions.png"
-        shown = [(column.title, column.setting, column.caption, column.is_cut) for column in self.columns]
+        shown = [(column.title, column.setting, column.caption) for column in self.columns]
         draw_slide(self.photo.picture, Path(self.model).name, shown).save(path)
         return path
 
