@@ -83,7 +83,7 @@ def _changes(before: Mapping[str, float | None], after: Mapping[str, float | Non
     things = {  # each with its word for a fall
         "chair_s": ("fewer", "captions that invent an everyday object"),
         "denied": ("fewer", "invented objects"),
-        "other_denied": ("fewer", "invented objects of other kinds"),
+        "other_denied": ("fewer", "other objects that the model itself denies"),
         "recall_without_person": ("fewer", "true objects"),
         "confirmed": ("fewer", "true objects"),
         "words": ("fewer", "words"),

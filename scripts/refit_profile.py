@@ -51,7 +51,7 @@ def main(
     tune: Path,
     work: Path,
     model: str = defaults.MODEL,
-    photos: int = 288,
+    photos: int = 480,
     tuning_photos: int = 128,
 ) -> None:
     """The photos to fit on come from CALIBRATE and MORE in turn. With no tuning photos, the profile goes into WORK."""

@@ -90,7 +90,9 @@ def test_the_shipped_profiles_are_small_and_take_a_k_of_32_for_every_method_and_
     for fitted in shipped.values():
         for method in METHODS:
             edit = fitted.edit(method, k=32, pairs="swap", layers=range(fitted.model.depth), weighting="uniform")
-            assert len({site.layer for site in edit.factors}) == fitted.model.depth
+            first = fitted.subspace(edit.setting).first_layer if method == "grounded" else 0
+            assert first <= fitted.model.depth // 4
+            assert {site.layer for site in edit.factors} == set(range(first, fitted.model.depth))
 
 
 def test_the_default_is_the_winner_that_hallucinated_least(profile):
